@@ -1,0 +1,68 @@
+//! Refusals. Each has the reason that a Model's condition shows, and a message for a person.
+
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a build was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Reason {
+    /// The request contradicts itself or the model.
+    InvalidSpec,
+    /// The source is damaged, inconsistent or not a model.
+    InvalidModel,
+    /// The model is sound, but uses something that can't be compiled for the device.
+    UnsupportedOps,
+    /// The artifact's results differ from the source's, or from the `check` file's.
+    CheckFailed,
+    OverBudget,
+    /// The artifact could not be written.
+    PublishFailed,
+}
+
+/// A refusal. The message says what, where, and what to do.
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
+#[error("{message}")]
+#[non_exhaustive]
+pub struct Error {
+    pub reason: Reason,
+    pub message: String,
+}
+
+impl Error {
+    pub fn new(reason: Reason, message: impl Display) -> Self {
+        Self { reason, message: message.to_string() }
+    }
+
+    /// Prefixes the place where it happened.
+    pub(crate) fn within(self, place: impl Display) -> Self {
+        Self::new(self.reason, format_args!("{place}: {}", self.message))
+    }
+}
+
+/// `error!(InvalidModel, "…{x}")` makes a refusal.
+macro_rules! error {
+    ($reason:ident, $($message:tt)+) => {
+        $crate::Error::new($crate::Reason::$reason, format_args!($($message)+))
+    };
+}
+
+/// Returns a refusal.
+macro_rules! refuse {
+    ($($error:tt)+) => { return Err($crate::error::error!($($error)+)) };
+}
+
+/// Returns a refusal unless the condition holds.
+macro_rules! ensure {
+    ($holds:expr, $($error:tt)+) => {
+        match $holds {
+            true => {}
+            false => $crate::error::refuse!($($error)+),
+        }
+    };
+}
+
+pub(crate) use {ensure, error, refuse};
