@@ -1,0 +1,9 @@
+apiVersion: modelkiln.dev/v1alpha1
+kind: DeviceProfile
+metadata: {name: ethos-u55}
+spec:
+  runtime: Vela
+  processors:
+    - name: cpu
+      rates:
+        - {overhead: 500, perOperation: 0.1, perByte: 0.1}
