@@ -16,4 +16,4 @@ pub(crate) mod text;
 mod types;
 mod verify;
 
-pub(crate) use {builder::*, graph::*, known::Int, module::*, op::*, rewrite::*, tensor::*, types::*};
+pub(crate) use {builder::*, graph::*, known::Int, module::*, op::*, rewrite::*, sugar::*, tensor::*, types::*};

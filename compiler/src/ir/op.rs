@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::{DType, Dims, Graph, Quant, Shape, Tensor, Type, VariableId};
@@ -121,7 +122,8 @@ pub(crate) enum Op {
     Opaque(Arc<Opaque>),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Unary {
     Abs,
     Neg,
@@ -149,7 +151,8 @@ pub(crate) enum Unary {
     Not,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Binary {
     Add,
     Sub,
@@ -175,7 +178,8 @@ pub(crate) enum Binary {
     ShiftRight,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Compare {
     Equal,
     NotEqual,
@@ -186,7 +190,8 @@ pub(crate) enum Compare {
 }
 
 /// A clamp fused into the op before it. Among binary ops, only `Add`, `Sub`, `Mul` and `Div` take one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Activation {
     #[default]
     None,
@@ -247,19 +252,22 @@ impl<const AXES: usize> Window<AXES> {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Pool {
     Max,
     Average,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Interpolation {
     Nearest,
     Bilinear,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Reduce {
     Sum,
     Mean,
@@ -270,7 +278,8 @@ pub(crate) enum Reduce {
     All,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Extreme {
     Max,
     Min,
@@ -278,7 +287,8 @@ pub(crate) enum Extreme {
 
 pub(crate) type Amounts = SmallVec<[[usize; 2]; 4]>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum PadMode {
     Constant,
     /// Mirrors without repeating the edge.
@@ -289,7 +299,8 @@ pub(crate) enum PadMode {
 pub(crate) type Spans = Vec<Span>;
 
 /// The part of an axis that a slice takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Span {
     Whole,
     /// `len` elements from `start`, `step` apart. A negative step goes backward.
@@ -303,7 +314,8 @@ impl Span {
 }
 
 /// Where a half goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Rounding {
     /// ONNX.
     ToEven,
@@ -333,6 +345,19 @@ pub(crate) enum OpaqueCode {
 }
 
 impl Op {
+    /// For messages. The TFLite operator's name is another matter.
+    pub fn name(&self) -> String {
+        let text = match self {
+            Self::Unary(kind) => format!("{kind:?}"),
+            Self::Binary(kind, _) => format!("{kind:?}"),
+            Self::Compare(kind) => format!("{kind:?}"),
+            Self::If { .. } => "If".into(),
+            Self::While { .. } => "While".into(),
+            _ => format!("{self:?}"),
+        };
+        text.chars().take_while(char::is_ascii_alphanumeric).collect()
+    }
+
     pub const RELU: Self = Self::Clamp { min: 0.0, max: f32::INFINITY };
 
     pub fn binary(kind: Binary) -> Self {

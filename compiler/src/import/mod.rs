@@ -1,0 +1,49 @@
+//! Translates a source model into the IR. Importers only translate: fusion, folding and layout belong to the passes.
+
+pub(crate) mod decompositions;
+pub(crate) mod detect;
+pub(crate) mod einsum;
+mod inputs;
+pub(crate) mod lower;
+pub(crate) mod onnx;
+pub(crate) mod tensorflow;
+pub(crate) mod tflite;
+mod unsupported;
+
+use std::path::Path;
+
+pub(crate) use inputs::{DeclaredDim, Inputs};
+pub(crate) use unsupported::Unsupported;
+
+use self::{decompositions::Decompositions, detect::Source};
+use crate::{Request, Result, ir::Module, report::Format};
+
+pub(crate) const DEFAULT_SIGNATURE: &str = "serving_default";
+
+/// What an importer is asked for.
+pub(crate) struct Options<'a> {
+    /// The importer honours `signatures`, `outputs` and `custom_ops`.
+    pub request: &'a Request,
+    pub inputs: Inputs<'a>,
+    pub decompositions: Decompositions,
+}
+
+impl<'a> Options<'a> {
+    pub fn new(request: &'a Request) -> Result<Self> {
+        let decompositions = Decompositions::load(request.decompositions.as_deref())?;
+        Ok(Self { request, inputs: Inputs::new(&request.inputs), decompositions })
+    }
+}
+
+pub(crate) fn import(path: &Path, request: &Request) -> Result<(Format, Module)> {
+    let options = Options::new(request)?;
+    let imported = match detect::detect(path)? {
+        Source::SavedModel(folder) => (Format::SavedModel, tensorflow::saved_model(&folder, &options)?),
+        Source::GraphDef(bytes) => (Format::GraphDef, tensorflow::graph_def(bytes, &options)?),
+        Source::TextGraphDef(bytes) => (Format::GraphDef, tensorflow::text_graph_def(bytes, &options)?),
+        Source::Onnx { bytes, folder } => (Format::Onnx, onnx::import(bytes, &folder, &options)?),
+        Source::Tflite(bytes) => (Format::Tflite, tflite::import(bytes, &options)?),
+    };
+    options.inputs.check_all_used()?;
+    Ok(imported)
+}
