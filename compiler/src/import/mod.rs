@@ -16,7 +16,7 @@ pub(crate) use inputs::{DeclaredDim, Inputs};
 pub(crate) use unsupported::Unsupported;
 
 use self::{decompositions::Decompositions, detect::Source};
-use crate::{Request, Result, ir::Module, report::Format};
+use crate::{Request, Result, ir::Module};
 
 pub(crate) const DEFAULT_SIGNATURE: &str = "serving_default";
 
@@ -35,14 +35,15 @@ impl<'a> Options<'a> {
     }
 }
 
-pub(crate) fn import(path: &Path, request: &Request) -> Result<(Format, Module)> {
+/// Gives the name of the format, and the model.
+pub(crate) fn import(path: &Path, request: &Request) -> Result<(&'static str, Module)> {
     let options = Options::new(request)?;
     let imported = match detect::detect(path)? {
-        Source::SavedModel(folder) => (Format::SavedModel, tensorflow::saved_model(&folder, &options)?),
-        Source::GraphDef(bytes) => (Format::GraphDef, tensorflow::graph_def(bytes, &options)?),
-        Source::TextGraphDef(bytes) => (Format::GraphDef, tensorflow::text_graph_def(bytes, &options)?),
-        Source::Onnx { bytes, folder } => (Format::Onnx, onnx::import(bytes, &folder, &options)?),
-        Source::Tflite(bytes) => (Format::Tflite, tflite::import(bytes, &options)?),
+        Source::SavedModel(folder) => ("SavedModel", tensorflow::saved_model(&folder, &options)?),
+        Source::GraphDef(bytes) => ("GraphDef", tensorflow::graph_def(bytes, &options)?),
+        Source::TextGraphDef(bytes) => ("GraphDef", tensorflow::text_graph_def(bytes, &options)?),
+        Source::Onnx { bytes, folder } => ("ONNX", onnx::import(bytes, &folder, &options)?),
+        Source::Tflite(bytes) => ("TFLite", tflite::import(bytes, &options)?),
     };
     options.inputs.check_all_used()?;
     Ok(imported)

@@ -30,9 +30,11 @@ pub(super) fn check_type(ty: &Type) -> Result<()> {
     let count = match quant.granularity {
         Granularity::Tensor => Some(Dim::ONE),
         Granularity::Axis(axis) => ty.shape.get(axis).copied(),
-        Granularity::Block(size) => ty.shape.last().and_then(|dim| dim.over(Dim::Fixed(size))).and_then(|_| {
-            ty.shape.elements().over(Dim::Fixed(size))
-        }),
+        Granularity::Block(size) => ty
+            .shape
+            .last()
+            .and_then(|dim| dim.over(Dim::Fixed(size)))
+            .and_then(|_| ty.shape.elements().over(Dim::Fixed(size))),
     };
     let counted = count == Some(Dim::Fixed(quant.scales.len())) && quant.scales.len() == quant.zero_points.len();
     need!(counted && ty.dtype().is_integer(), "{} quantization scales don't fit a tensor of {ty}", quant.scales.len());
@@ -97,7 +99,9 @@ fn element(op: &Op, operands: &[&Type]) -> Result<Element> {
         }
         Op::Reduce { kind: Reduce::Any | Reduce::All, .. } => (x.dtype() == DType::Bool, "it needs a boolean"),
         Op::Binary(Binary::Xor | Binary::ShiftRight, _) => (x.dtype().is_integer(), "it needs integers"),
-        Op::Unary(Unary::Abs | Unary::Neg | Unary::Sign | Unary::Square) => (x.dtype() != DType::Bool, "it needs numbers"),
+        Op::Unary(Unary::Abs | Unary::Neg | Unary::Sign | Unary::Square) => {
+            (x.dtype() != DType::Bool, "it needs numbers")
+        }
         Op::Unary(_)
         | Op::Binary(Binary::Atan2, _)
         | Op::LeakyRelu { .. }
@@ -159,7 +163,10 @@ fn shape(op: &Op, operands: &[&Type]) -> Result<Shape> {
         }
         (Op::LayerNorm { .. }, []) => dim(x, 0).map(|_| x.shape.clone())?,
         (Op::Reduce { axes, keep_dims, .. }, []) => {
-            need!(axes.is_sorted_by(|a, b| a < b) && axes.last().is_some_and(|&a| a < x.rank()), "its axes are {axes:?}");
+            need!(
+                axes.is_sorted_by(|a, b| a < b) && axes.last().is_some_and(|&a| a < x.rank()),
+                "its axes are {axes:?}"
+            );
             let kept = |(axis, dim)| if axes.contains(&axis) { keep_dims.then_some(Dim::ONE) } else { Some(dim) };
             x.shape.iter().copied().enumerate().filter_map(kept).collect()
         }
@@ -182,7 +189,10 @@ fn shape(op: &Op, operands: &[&Type]) -> Result<Shape> {
 
 fn layer_shape(op: &Op, x: &Type, rest: &[&Type]) -> Result<Option<Shape>> {
     let biased = |bias: &[&Type], channels: Dim| -> Result<Dim> {
-        need!(bias.len() < 2 && bias.iter().all(|bias| *bias.shape == [channels]), "it needs a bias per output channel");
+        need!(
+            bias.len() < 2 && bias.iter().all(|bias| *bias.shape == [channels]),
+            "it needs a bias per output channel"
+        );
         Ok(channels)
     };
     let reads = |channels: Dim, wanted: usize| -> Result<()> {
@@ -260,9 +270,11 @@ fn moved_shape(op: &Op, x: &Type, rest: &[&Type]) -> Result<Shape> {
             vectors(sizes, usize::from(shape.free_dims() > 1), shape.rank())?;
             let fixed: Shape = shape.iter().copied().filter(|dim| dim.fixed().is_some()).collect();
             let shape = match (shape.free_dims(), shape.iter().position(|dim| dim.fixed().is_none())) {
-                (1, Some(axis)) => x.shape.elements().over(fixed.elements()).and_then(|dim| {
-                    Some(shape.with(axis, shape[axis].unify(dim)?))
-                }),
+                (1, Some(axis)) => x
+                    .shape
+                    .elements()
+                    .over(fixed.elements())
+                    .and_then(|dim| Some(shape.with(axis, shape[axis].unify(dim)?))),
                 (0, _) => x.shape.elements().unify(shape.elements()).map(|_| shape.clone()),
                 _ => Some(shape.clone()),
             }
@@ -280,11 +292,13 @@ fn moved_shape(op: &Op, x: &Type, rest: &[&Type]) -> Result<Shape> {
             need!(order.iter().copied().sorted().eq(0..x.rank()), "{order:?} is not an order of its axes");
             x.shape.permuted(order)
         }
-        (&Op::Concat { axis }, others) => others.iter().try_fold(dim(x, axis).map(|_| x.shape.clone())?, |shape, ty| {
-            let total = shape[axis].plus(dim(ty, axis)?);
-            let shape = shape.with(axis, total).unify(&ty.shape.with(axis, total));
-            shape.ok_or_else(|| error!(InvalidModel, "the shapes differ off axis {axis}"))
-        })?,
+        (&Op::Concat { axis }, others) => {
+            others.iter().try_fold(dim(x, axis).map(|_| x.shape.clone())?, |shape, ty| {
+                let total = shape[axis].plus(dim(ty, axis)?);
+                let shape = shape.with(axis, total).unify(&ty.shape.with(axis, total));
+                shape.ok_or_else(|| error!(InvalidModel, "the shapes differ off axis {axis}"))
+            })?
+        }
         (Op::Slice(spans), []) => {
             per_axis(spans.len())?;
             let taken = |(span, dim): (&Span, &Dim)| match *span {
@@ -316,7 +330,10 @@ fn moved_shape(op: &Op, x: &Type, rest: &[&Type]) -> Result<Shape> {
             let mirrors = |(dim, amount): (&Dim, &[usize; 2])| {
                 dim.fixed().is_none_or(|size| amount[0].max(amount[1]) <= size.saturating_sub(edge))
             };
-            need!(*mode == PadMode::Constant || x.shape.iter().zip(amounts).all(mirrors), "it mirrors more than there is");
+            need!(
+                *mode == PadMode::Constant || x.shape.iter().zip(amounts).all(mirrors),
+                "it mirrors more than there is"
+            );
             x.shape.iter().zip(amounts).map(|(&dim, &amount)| padded(dim, amount)).collect()
         }
         (Op::Tile(repeats), []) => {
@@ -389,7 +406,10 @@ fn loop_values(initial: &[&Type], condition: &Graph, body: &Graph) -> Result<Typ
     need!(accepts(condition, initial) && accepts(body, initial), "the operands don't fit the loop");
     need!(accepts(condition, &next) && accepts(body, &next), "the body gives ({})", next.iter().format(", "));
     let flag = Type::new(DType::Bool, Shape::default());
-    need!(matches!(condition.outputs(), &[more] if *condition.ty(more) == flag), "the condition is not a boolean scalar");
+    need!(
+        matches!(condition.outputs(), &[more] if *condition.ty(more) == flag),
+        "the condition is not a boolean scalar"
+    );
     Ok(body.inputs().iter().map(|&value| body.ty(value).clone()).collect())
 }
 
@@ -408,7 +428,8 @@ fn slide<const AXES: usize>(window: &Window<AXES>, image: [Dim; AXES], kernel: [
     let mut sizes = [Dim::Unknown; AXES];
     for axis in 0..AXES {
         let Some(size) = image[axis].fixed() else { continue };
-        let (room, reach) = (size + window.padding[axis][0] + window.padding[axis][1], window.reach(axis, kernel[axis]));
+        let (room, reach) =
+            (size + window.padding[axis][0] + window.padding[axis][1], window.reach(axis, kernel[axis]));
         need!(size > 0 && reach <= room, "a kernel that spans {reach} doesn't fit in {room}");
         sizes[axis] = Dim::Fixed((room - reach) / window.strides[axis] + 1);
     }
@@ -418,7 +439,9 @@ fn slide<const AXES: usize>(window: &Window<AXES>, image: [Dim; AXES], kernel: [
 /// The shape of what rows of coordinates pick out of a tensor.
 fn addressed(whole: &Shape, indices: &Type) -> Result<Shape> {
     match *indices.shape {
-        [ref rows @ .., Dim::Fixed(depth)] if (1..=whole.rank()).contains(&depth) => Ok(joined([rows, &whole[depth..]])),
+        [ref rows @ .., Dim::Fixed(depth)] if (1..=whole.rank()).contains(&depth) => {
+            Ok(joined([rows, &whole[depth..]]))
+        }
         _ => refuse!(InvalidModel, "the indices don't address {whole}"),
     }
 }

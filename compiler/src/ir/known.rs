@@ -140,11 +140,14 @@ impl Builder {
     fn moved(&self, op: &Op, inputs: &[Value], data: &[Vec<Int>], result: &Type) -> Option<Vec<Int>> {
         let mut positions = 0..;
         let tensors = inputs.iter().enumerate().map(|(operand, &input)| match data.get(operand) {
-            Some(ints) => Some(Tensor::new::<i32>(&self.shape(input).fixed()?, positions.by_ref().take(ints.len()).collect())),
+            Some(ints) => {
+                Some(Tensor::new::<i32>(&self.shape(input).fixed()?, positions.by_ref().take(ints.len()).collect()))
+            }
             None => self.as_constant(input).cloned(),
         });
         let tensors: Vec<Tensor> = tensors.collect::<Option<_>>()?;
-        let types: Vec<Type> = tensors.iter().zip(inputs).map(|(t, &v)| Type::new(t.dtype(), self.shape(v).clone())).collect();
+        let types: Vec<Type> =
+            tensors.iter().zip(inputs).map(|(t, &v)| Type::new(t.dtype(), self.shape(v).clone())).collect();
         let result = Type::new(DType::I32, result.shape.clone());
         let (tensors, types): (Vec<_>, Vec<_>) = tensors.iter().zip(&types).unzip();
         let moved = interpret::evaluate(op, &tensors, &types, &[&result]).ok()?.pop()?;

@@ -22,42 +22,96 @@ pub(crate) enum Op {
     /// condition, if true, if false
     Select,
     /// ReLU and its kin. A bound may be infinite.
-    Clamp { min: f32, max: f32 },
-    LeakyRelu { alpha: f32 },
+    Clamp {
+        min: f32,
+        max: f32,
+    },
+    LeakyRelu {
+        alpha: f32,
+    },
     /// Floats truncate toward zero; integers wrap.
     Cast(DType),
 
     // Layers. A bias has one value per output channel.
     /// x `[N,H,W,I]`, weights `[O,KH,KW,I/groups]`, `[bias]`
-    Conv { window: Window, groups: usize, activation: Activation },
+    Conv {
+        window: Window,
+        groups: usize,
+        activation: Activation,
+    },
     /// x `[N,H,W,I]`, weights `[1,KH,KW,I*multiplier]`, `[bias]`
-    DepthwiseConv { window: Window, activation: Activation },
+    DepthwiseConv {
+        window: Window,
+        activation: Activation,
+    },
     /// x `[N,H,W,I]`, weights `[O,KH,KW,I]`, `[bias]`. Input row `i` and kernel row `k` add to output row
     /// `i * stride + k - offset`, if that is within `size`; likewise columns.
-    TransposeConv { strides: [usize; 2], offset: [usize; 2], size: [usize; 2], activation: Activation },
+    TransposeConv {
+        strides: [usize; 2],
+        offset: [usize; 2],
+        size: [usize; 2],
+        activation: Activation,
+    },
     /// x `[N,D,H,W,I]`, weights `[KD,KH,KW,I,O]`, `[bias]`
-    Conv3d { window: Window<3> },
+    Conv3d {
+        window: Window<3>,
+    },
     /// x `[N,H,W,C]`. Padding takes no part: it is never the maximum, and an average doesn't count it.
-    Pool { kind: Pool, size: [usize; 2], window: Window, activation: Activation },
+    Pool {
+        kind: Pool,
+        size: [usize; 2],
+        window: Window,
+        activation: Activation,
+    },
     /// x `[..,K]`, weights `[O,K]`, `[bias]`; gives `[..,O]`
-    FullyConnected { activation: Activation },
+    FullyConnected {
+        activation: Activation,
+    },
     /// a `[..,M,K]`, b `[..,K,N]`, before the transposes of their last two axes. The leading axes broadcast.
-    MatMul { transpose_a: bool, transpose_b: bool },
-    Softmax { axis: usize },
-    LogSoftmax { axis: usize },
+    MatMul {
+        transpose_a: bool,
+        transpose_b: bool,
+    },
+    Softmax {
+        axis: usize,
+    },
+    LogSoftmax {
+        axis: usize,
+    },
     /// `(x - mean) / sqrt(variance + epsilon)` over the last axis, with no scale or shift.
-    LayerNorm { epsilon: f32 },
+    LayerNorm {
+        epsilon: f32,
+    },
     /// x `[N,H,W,C]`, with TensorFlow's meaning of the two flags.
-    Resize { size: [usize; 2], mode: Interpolation, align_corners: bool, half_pixel: bool },
+    Resize {
+        size: [usize; 2],
+        mode: Interpolation,
+        align_corners: bool,
+        half_pixel: bool,
+    },
 
     // Along axes.
     /// `axes` ascend, and are not empty.
-    Reduce { kind: Reduce, axes: Dims, keep_dims: bool },
+    Reduce {
+        kind: Reduce,
+        axes: Dims,
+        keep_dims: bool,
+    },
     /// Drops the axis. The first index wins a tie. `dtype` is int32 or int64.
-    ArgReduce { kind: Extreme, axis: usize, dtype: DType },
-    CumSum { axis: usize, exclusive: bool, reverse: bool },
+    ArgReduce {
+        kind: Extreme,
+        axis: usize,
+        dtype: DType,
+    },
+    CumSum {
+        axis: usize,
+        exclusive: bool,
+        reverse: bool,
+    },
     /// The `k` largest along the last axis, descending, and their int32 indices. The first index wins a tie.
-    TopK { k: usize },
+    TopK {
+        k: usize,
+    },
 
     // Moving data.
     /// x, `[sizes]`. The int32 vector `sizes` is there just when more than one dimension is not fixed.
@@ -66,8 +120,13 @@ pub(crate) enum Op {
     Broadcast(Shape),
     /// Result axis `i` is the operand's axis `order[i]`.
     Transpose(Dims),
-    Concat { axis: usize },
-    Split { axis: usize, sizes: Dims },
+    Concat {
+        axis: usize,
+    },
+    Split {
+        axis: usize,
+        sizes: Dims,
+    },
     /// A span per axis.
     Slice(Spans),
     /// x, starts, `[sizes]`: int32 vectors, which must lie within x. `sizes` is there just when a dimension is not fixed.
@@ -75,23 +134,43 @@ pub(crate) enum Op {
     /// x, update, starts (an int32 vector, clamped so that the update fits)
     DynamicUpdateSlice,
     /// x, `[scalar value]` (constant mode only; zero by default). The amounts are before and after each axis.
-    Pad { amounts: Amounts, mode: PadMode },
+    Pad {
+        amounts: Amounts,
+        mode: PadMode,
+    },
     Tile(Dims),
-    Reverse { axis: usize },
+    Reverse {
+        axis: usize,
+    },
     /// x, indices
-    Gather { axis: usize, batch_dims: usize },
+    Gather {
+        axis: usize,
+        batch_dims: usize,
+    },
     /// x, indices `[..,depth]`
     GatherNd,
     /// indices `[..,depth]`, updates; adds the updates into zeros of these dimensions.
     ScatterNd(Dims),
     /// indices, scalar on, scalar off; adds a last axis. An index out of range gives a row of `off`.
-    OneHot { depth: usize },
+    OneHot {
+        depth: usize,
+    },
     /// x `[N,H,W,block*block*C]`, with the channel varying fastest (DCR).
-    DepthToSpace { block: usize },
-    SpaceToDepth { block: usize },
+    DepthToSpace {
+        block: usize,
+    },
+    SpaceToDepth {
+        block: usize,
+    },
     /// x `[N, spatial.., rest..]`, as TensorFlow's `SpaceToBatchND`.
-    SpaceToBatch { block: Dims, padding: Amounts },
-    BatchToSpace { block: Dims, crops: Amounts },
+    SpaceToBatch {
+        block: Dims,
+        padding: Amounts,
+    },
+    BatchToSpace {
+        block: Dims,
+        crops: Amounts,
+    },
 
     // Sizes known only at run time.
     /// The operand's dimensions, as an int32 vector.
@@ -101,7 +180,11 @@ pub(crate) enum Op {
     /// The int64 coordinates `[count, rank]` of the true elements of a boolean tensor.
     NonZero,
     /// boxes `[n,4]` (two corners), scores `[n]`; gives int32 indices `[limit]`, padded with zeros, and their count.
-    NonMaxSuppression { limit: usize, iou_threshold: f32, score_threshold: f32 },
+    NonMaxSuppression {
+        limit: usize,
+        iou_threshold: f32,
+        score_threshold: f32,
+    },
 
     // Quantization.
     /// From float, or from other quantized values, to the declared element type.
@@ -109,13 +192,24 @@ pub(crate) enum Op {
     /// From quantized values to float32.
     Dequantize,
     /// Float to float: `(clamp(round(x / scale) + zero_point, min, max) - zero_point) * scale`.
-    FakeQuant { quant: Arc<Quant>, min: i32, max: i32, rounding: Rounding },
+    FakeQuant {
+        quant: Arc<Quant>,
+        min: i32,
+        max: i32,
+        rounding: Rounding,
+    },
 
     // Control and state. Bodies capture nothing: all that they read is an operand or their own constant.
     /// scalar condition, then the operands of both branches
-    If { then: Arc<Graph>, otherwise: Arc<Graph> },
+    If {
+        then: Arc<Graph>,
+        otherwise: Arc<Graph>,
+    },
     /// The loop's values, which `condition` maps to a boolean scalar and `body` to their next values.
-    While { condition: Arc<Graph>, body: Arc<Graph> },
+    While {
+        condition: Arc<Graph>,
+        body: Arc<Graph>,
+    },
     ReadVariable(VariableId, Type),
     /// value; has no result
     WriteVariable(VariableId),
@@ -304,7 +398,11 @@ pub(crate) type Spans = Vec<Span>;
 pub(crate) enum Span {
     Whole,
     /// `len` elements from `start`, `step` apart. A negative step goes backward.
-    Part { start: usize, len: usize, step: isize },
+    Part {
+        start: usize,
+        len: usize,
+        step: isize,
+    },
 }
 
 impl Span {

@@ -153,7 +153,9 @@ impl Builder {
                 }
                 self.concat(&parts, 0)?
             }
-            _ => return Err(error!(UnsupportedOps, "can't reshape {} to {shape}: too many sizes are free", self.ty(x))),
+            _ => {
+                return Err(error!(UnsupportedOps, "can't reshape {} to {shape}: too many sizes are free", self.ty(x)));
+            }
         };
         self.op(Op::Reshape(shape), &[x, sizes])
     }

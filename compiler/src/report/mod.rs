@@ -214,3 +214,6 @@ impl From<&Error> for Report {
         Self::refusal(format!("{:?}", refusal.reason), &refusal.message)
     }
 }
+
+pub(crate) fn describe(_: &crate::ir::Module, device: &crate::Device, artifact: Artifact) -> Result<DeviceReport> { Ok(DeviceReport { name: device.name.clone(), artifact, ..Default::default() }) }
+pub(crate) fn check_budgets(_: &mut DeviceReport, _: &crate::Device) -> Result<()> { Ok(()) }

@@ -1,0 +1,114 @@
+//! The whole path: import → shared passes → per device (tune → legalize → quantize → place → order → write → check).
+
+use std::{fs, io, path::Path};
+
+use itertools::Itertools;
+
+use crate::{
+    Device, Error, Request, Result, check, device, emit,
+    error::{ensure, error},
+    import::import,
+    ir::Module,
+    legalize::legalize,
+    passes,
+    quantize::quantize,
+    report::{self, Build, DeviceReport},
+    tflite,
+};
+
+/// Hears of long work. `()` ignores it.
+pub trait Progress: Sync {
+    /// `done` of `total` steps of `task` are finished. A task of unknown length has a total of zero.
+    fn update(&self, task: &str, done: usize, total: usize);
+}
+
+impl Progress for () {
+    fn update(&self, _: &str, _: usize, _: usize) {}
+}
+
+/// Compiles a model file, or the one model in a folder, into `out/<device>.tflite` and the files that `emit` asks for.
+///
+/// A refusal, such as a failed check or a budget that doesn't hold, writes none of them.
+pub fn compile(source: &Path, request: &Request, out: &Path, progress: &dyn Progress) -> Result<Build> {
+    check_devices(&request.devices)?;
+    let unwritable = |cause: io::Error| error!(PublishFailed, "can't write to {}: {cause}", out.display());
+    fs::create_dir_all(out).map_err(unwritable)?;
+    let staging = tempfile::Builder::new().prefix(".kiln-").tempdir_in(out).map_err(unwritable)?;
+
+    progress.update("importing", 0, 0);
+    let (format, imported) = import(source, request)?;
+    let imported = passes::expose_channels_last(imported, &request.channels_last)?;
+    progress.update("optimising", 0, 0);
+    let optimised = passes::optimise(imported.clone())?;
+
+    let job = Job { request, imported: &imported, out: staging.path(), progress };
+    let named = |device: &Device, error: Error| match request.devices.len() {
+        1 => error,
+        _ => error.within(format_args!("device {:?}", device.name)),
+    };
+    // The last device takes the module itself, so that the weights which it replaces are freed.
+    let modules = std::iter::repeat_n(optimised, request.devices.len());
+    let devices = request.devices.iter().zip(modules);
+    let devices = devices.map(|(device, module)| job.build(module, device).map_err(|error| named(device, error)));
+    let devices = devices.collect::<Result<_>>()?;
+
+    for file in fs::read_dir(staging.path()).map_err(unwritable)? {
+        file.and_then(|file| fs::rename(file.path(), out.join(file.file_name()))).map_err(unwritable)?;
+    }
+    Ok(Build { format: format.into(), devices })
+}
+
+/// What all of a request's devices share.
+struct Job<'a> {
+    request: &'a Request,
+    imported: &'a Module,
+    out: &'a Path,
+    progress: &'a dyn Progress,
+}
+
+impl Job<'_> {
+    fn build(&self, module: Module, device: &Device) -> Result<DeviceReport> {
+        self.progress.update(&format!("compiling for {}", device.name), 0, 0);
+        let module = passes::specialise(module, device)?;
+        let module = legalize(module, device)?;
+        // Placed before quantizing too, so that what a processor's rewrites add is quantized with the rest.
+        let module = device::place(module, device)?;
+        let (module, accuracy) = match device.quantization {
+            Some(_) => {
+                let (module, accuracy) = quantize(module, device, self.request, self.progress)?;
+                (device::place(module, device)?, accuracy)
+            }
+            None => (module, None),
+        };
+        let module = device::schedule(module, &device.profile);
+        if cfg!(debug_assertions) {
+            module.verify()?;
+        }
+
+        let path = self.out.join(format!("{}.tflite", device.name));
+        let plan = device::offline_plan(&module, &device.profile);
+        let artifact = tflite::write(&module, device, plan.as_deref(), &path)?;
+        let mut report = report::describe(&module, device, artifact)?;
+        report.files = emit::files(&module, device, &report, &path)?;
+        report.accuracy = accuracy;
+        drop(module);
+
+        check::verify(self.imported, &path, device, self.request, &mut report, self.progress)?;
+        report::check_budgets(&mut report, device)?;
+        Ok(report)
+    }
+}
+
+/// A device's name becomes a file's.
+fn check_devices(devices: &[Device]) -> Result<()> {
+    ensure!(!devices.is_empty(), InvalidSpec, "the request names no device");
+    for Device { name, profile, .. } in devices {
+        let is_plain = name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c)) && !name.starts_with('.');
+        ensure!(is_plain && !name.is_empty(), InvalidSpec, "device name {name:?} must be letters, digits, - _ and .");
+        profile.validate()?;
+    }
+    match devices.iter().map(|device| &device.name).duplicates().next() {
+        Some(name) => Err(error!(InvalidSpec, "two devices are named {name:?}")),
+        None => Ok(()),
+    }
+}
