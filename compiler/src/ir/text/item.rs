@@ -91,7 +91,7 @@ pub(super) trait Attribute: Sized {
 }
 
 macro_rules! attribute {
-    ($(impl[$($generics:tt)*])? $ty:ty: |$item:ident| $read:expr, |$this:ident| $write:expr) => {
+    ($(where[$($generics:tt)*])? $ty:ty: |$item:ident| $read:expr, |$this:ident| $write:expr) => {
         impl$(<$($generics)*>)? Attribute for $ty {
             fn read($item: &Item) -> Option<Self> {
                 $read
@@ -127,9 +127,9 @@ attribute!(Bytes: |item| Some(hex::decode(item.word()?).ok()?.into()), |this| It
 attribute!(VariableId: |item| usize::read(item).map(Self), |this| this.0.write());
 attribute!(Shape: |item| item.list::<Dim, _>(), |this| Item::of_list(this.iter()));
 attribute!(Type: |item| if let Item::Type(ty) = item { Some(ty.clone()) } else { None }, |this| Item::Type(this.clone()));
-attribute!(impl[T: Attribute] Vec<T>: |item| item.list::<T, _>(), |this| Item::of_list(this));
-attribute!(impl[T: Attribute] SmallVec<[T; 4]>: |item| item.list::<T, _>(), |this| Item::of_list(this));
-attribute!(impl[T: Attribute, const N: usize] [T; N]: |item| Vec::read(item)?.try_into().ok(), |this| Item::of_list(this));
+attribute!(where[T: Attribute] Vec<T>: |item| item.list::<T, _>(), |this| Item::of_list(this));
+attribute!(where[T: Attribute] SmallVec<[T; 4]>: |item| item.list::<T, _>(), |this| Item::of_list(this));
+attribute!(where[T: Attribute, const N: usize] [T; N]: |item| Vec::read(item)?.try_into().ok(), |this| Item::of_list(this));
 
 attribute!(DType:
     |item| DTYPES.into_iter().find(|dtype| item.word() == Some(dtype.name())),
