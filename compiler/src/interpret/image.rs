@@ -1,0 +1,127 @@
+//! Pooling, resizing and the suppression of overlapping boxes.
+
+use std::ops::Range;
+
+use super::{
+    elementwise::{activate, from_floats, reals},
+    movement::take,
+    walk::{count, for_rows},
+};
+use crate::{
+    Result,
+    ir::{Activation, Interpolation, Pool, Tensor, Window},
+};
+
+pub(super) fn pool(
+    kind: Pool,
+    x: &Tensor,
+    size: [usize; 2],
+    window: &Window,
+    activation: Activation,
+    dims: &[usize],
+) -> Tensor {
+    let (values, height, width, channels) = (reals(x), x.dims()[1], x.dims()[2], dims[3]);
+    // Only the taps inside the image are visited, so a huge window costs no more than the image.
+    let taps = |axis: usize, at: usize| {
+        let (start, step, before) = (at * window.strides[axis], window.dilations[axis], window.padding[axis][0]);
+        let taps_before = |edge: usize| edge.saturating_sub(start).div_ceil(step).min(size[axis]);
+        let inside: Range<usize> = taps_before(before)..taps_before(before + x.dims()[axis + 1]);
+        inside.map(move |tap| start + tap * step - before)
+    };
+    let mut out = vec![if kind == Pool::Max { f32::MIN } else { 0.0 }; count(dims)];
+    for_rows(&mut out, channels, &|first, out| {
+        for (index, totals) in (first..).zip(out.chunks_exact_mut(channels)) {
+            let (line, columns) = (index / dims[2], taps(1, index % dims[2]));
+            let (image, rows) = (line / dims[1], taps(0, line % dims[1]));
+            let seen = (rows.len() * columns.len()).max(1) as f32;
+            for (y, column) in itertools::iproduct!(rows, columns) {
+                let pairs = totals.iter_mut().zip(&values[((image * height + y) * width + column) * channels..]);
+                match kind {
+                    Pool::Max => pairs.for_each(|(max, &x)| *max = if x > *max { x } else { *max }),
+                    Pool::Average => pairs.for_each(|(sum, x)| *sum += x),
+                }
+            }
+            if kind == Pool::Average {
+                totals.iter_mut().for_each(|sum| *sum /= seen);
+            }
+        }
+    });
+    activate(&mut out, activation);
+    from_floats(x.dtype(), dims, out)
+}
+
+pub(super) fn resize(
+    x: &Tensor,
+    mode: Interpolation,
+    align_corners: bool,
+    half_pixel: bool,
+    dims: &[usize],
+) -> Result<Tensor> {
+    let shift = if half_pixel { 0.5 } else { 0.0 };
+    let places = |axis: usize| {
+        let ends = usize::from(align_corners && dims[axis] > 1);
+        let scale = (x.dims()[axis] - ends) as f32 / (dims[axis] - ends) as f32;
+        (0..dims[axis]).map(move |at| (at as f32 + shift) * scale)
+    };
+    let within = |axis: usize, place: f32| (place as usize).min(x.dims()[axis] - 1);
+    if mode == Interpolation::Nearest {
+        // The axis that shrinks most goes first, so that nothing in between is larger than both ends.
+        let axes = if dims[1] * x.dims()[2] <= dims[2] * x.dims()[1] { [1, 2] } else { [2, 1] };
+        return axes.into_iter().try_fold(x.clone(), |image, axis| {
+            let nearest = |place: f32| within(axis, if align_corners { place.round() } else { place });
+            take(&image, axis, &places(axis).map(nearest).collect::<Vec<_>>())
+        });
+    }
+    let [rows, columns] = [1, 2].map(|axis| {
+        let between = |place: f32| ([place.floor(), place.ceil()].map(|end| within(axis, end)), place - place.floor());
+        places(axis).map(|place| between(place - shift)).collect::<Vec<_>>()
+    });
+    let (values, height, width, channels) = (reals(x), x.dims()[1], x.dims()[2], dims[3]);
+    let mut out = vec![0.0; count(dims)];
+    for_rows(&mut out, dims[2] * channels, &|first, out| {
+        for (index, line) in (first..).zip(out.chunks_exact_mut(dims[2] * channels)) {
+            let (ends, down) = rows[index % dims[1]];
+            let [top, bottom] = ends.map(|y| &values[(index / dims[1] * height + y) * width * channels..]);
+            for (pixel, &([left, right], across)) in line.chunks_exact_mut(channels).zip(&columns) {
+                let [a, b, c, d] = [(top, left), (top, right), (bottom, left), (bottom, right)]
+                    .map(|(row, column)| &row[column * channels..][..channels]);
+                for (at, out) in pixel.iter_mut().enumerate() {
+                    let (upper, lower) = (a[at] + (b[at] - a[at]) * across, c[at] + (d[at] - c[at]) * across);
+                    *out = upper + (lower - upper) * down;
+                }
+            }
+        }
+    });
+    Ok(from_floats(x.dtype(), dims, out))
+}
+
+pub(super) fn suppress(
+    boxes: &Tensor,
+    scores: &Tensor,
+    limit: usize,
+    iou_threshold: f32,
+    score_threshold: f32,
+) -> Vec<Tensor> {
+    let (boxes, scores) = (reals(boxes), reals(scores));
+    let boxes = boxes.as_chunks::<4>().0;
+    let mut candidates: Vec<usize> = (0..scores.len()).filter(|&at| scores[at] > score_threshold).collect();
+    candidates.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    let mut kept: Vec<i32> = Vec::new();
+    for candidate in candidates {
+        let overlaps = |&other: &i32| overlap(boxes[candidate], boxes[other as usize]) >= iou_threshold;
+        if kept.len() < limit && !kept.iter().any(overlaps) {
+            kept.push(candidate as i32);
+        }
+    }
+    let found = Tensor::scalar(kept.len() as i32);
+    kept.resize(limit, 0);
+    vec![Tensor::vector(kept), found]
+}
+
+/// Intersection over union. A box is any two opposite corners.
+fn overlap(a: [f32; 4], b: [f32; 4]) -> f32 {
+    let [a, b] = [a, b].map(|it| [it[0].min(it[2]), it[1].min(it[3]), it[0].max(it[2]), it[1].max(it[3])]);
+    let area = |[top, left, bottom, right]: [f32; 4]| (bottom - top).max(0.0) * (right - left).max(0.0);
+    let shared = area([a[0].max(b[0]), a[1].max(b[1]), a[2].min(b[2]), a[3].min(b[3])]);
+    if shared > 0.0 { shared / (area(a) + area(b) - shared) } else { 0.0 }
+}
