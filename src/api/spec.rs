@@ -1,0 +1,265 @@
+//! What a user writes. Every list and string that a CEL rule reads is bounded, to fit the API server's cost budget.
+
+use kube::{CustomResource, KubeSchema};
+use modelkiln_compiler::{Emit, Mode};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+
+use super::{ModelStatus, Quantity, Span};
+
+/// A trained model, and the devices to compile it for.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "modelkiln.dev", version = "v1alpha1", kind = "Model", category = "modelkiln")]
+#[kube(namespaced, status = "ModelStatus")]
+#[kube(doc = "A trained model, compiled into one checked .tflite artifact for each of its devices.")]
+#[kube(
+    printcolumn = r#"{"name":"Ready", "type":"string", "jsonPath":".status.conditions[?(@.type=='Ready')].status"}"#
+)]
+#[kube(printcolumn = r#"{"name":"Devices", "type":"string", "jsonPath":".status.summary.devices"}"#)]
+#[kube(printcolumn = r#"{"name":"Latency", "type":"string", "jsonPath":".status.summary.latency"}"#)]
+#[kube(
+    printcolumn = r#"{"name":"Message","type":"string","jsonPath":".status.conditions[?(@.type=='Ready')].message"}"#
+)]
+#[kube(printcolumn = r#"{"name":"Age", "type":"date", "jsonPath":".metadata.creationTimestamp"}"#)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct ModelSpec {
+    /// The model: a SavedModel, GraphDef, ONNX or TFLite file, alone or in an archive.
+    pub source: Source,
+    /// The signatures to compile. Default: serving_default, or the source's only signature.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64))]
+    pub signatures: Vec<String>,
+    /// Shapes for inputs with free dimensions, and values for inputs that become constants.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub inputs: Vec<Input>,
+    /// Tensors at which to cut the graph. Ops beyond the cut are ignored.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256))]
+    pub outputs: Vec<String>,
+    /// NCHW inputs or outputs to expose as NHWC.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256))]
+    pub channels_last: Vec<String>,
+    /// An .npz of inputs and of the outputs that your framework gives. Each artifact must reproduce them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub check: Option<Source>,
+    /// A .kir file that defines ops which the compiler doesn't know.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub decompositions: Option<Source>,
+    /// Ops to write as TFLite custom ops, for the application to provide.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256))]
+    pub custom_ops: Vec<String>,
+    /// One artifact is built for each. Default: cpu.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub devices: Vec<Device>,
+    /// A registry or bucket to push the artifacts to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<Output>,
+    /// How often to look at an unpinned source again, such as 10m. Default: never.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interval: Option<Span>,
+    /// The time allowed for fetching and building, without time in the queue. Default: 10m.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Span>,
+    /// Stops fetching and building. The artifacts stay served.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub suspend: bool,
+}
+
+/// A file to fetch.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("has(self.url) != has(self.configMapRef)").message("set one of url and configMapRef"))]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Source {
+    /// An http://, https://, oci://, s3:// or hf://owner/repo[@revision] address.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 2048), regex(pattern = "^(https?|oci|s3|hf)://.+"))]
+    pub url: Option<String>,
+    /// A key of a ConfigMap in this namespace, instead of url. A change to it rebuilds the Model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub config_map_ref: Option<KeyRef>,
+    /// The file or folder inside an archive, prefix or repository. Optional if there is only one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 1024))]
+    pub path: Option<String>,
+    /// The digest that the fetched bytes must have, as sha256:<hex>.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = "^sha256:[0-9a-fA-F]{64}$"))]
+    pub digest: Option<String>,
+    /// A Secret in this namespace with credentials, a private CA, or both.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret_ref: Option<SecretRef>,
+    /// For s3://, the address of a service other than Amazon's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 2048))]
+    pub endpoint: Option<String>,
+    /// For s3://, the bucket's region.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63))]
+    pub region: Option<String>,
+    /// For oci://, allows plain HTTP.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub insecure: bool,
+}
+
+/// Where to push artifacts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Output {
+    /// An oci://registry/repository or s3://bucket/prefix address.
+    #[schemars(length(max = 2048), regex(pattern = "^(oci|s3)://.+"))]
+    pub url: String,
+    /// A Secret in this namespace with credentials, a private CA, or both.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret_ref: Option<SecretRef>,
+    /// For s3://, the address of a service other than Amazon's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 2048))]
+    pub endpoint: Option<String>,
+    /// For s3://, the bucket's region.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63))]
+    pub region: Option<String>,
+    /// For oci://, allows plain HTTP.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub insecure: bool,
+}
+
+/// Object names go into API paths, so the schema admits nothing else.
+const OBJECT_NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
+
+/// A key of a ConfigMap.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct KeyRef {
+    /// The ConfigMap's name.
+    #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
+    pub name: String,
+    /// A key of its data or binaryData.
+    #[schemars(length(min = 1, max = 253))]
+    pub key: String,
+}
+
+/// A Secret.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct SecretRef {
+    /// The Secret's name.
+    #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
+    pub name: String,
+}
+
+/// Settings for one input.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Input {
+    /// The input's name in the source.
+    #[schemars(length(min = 1, max = 1024))]
+    pub name: String,
+    /// Its dimensions. -1 in first place keeps the batch resizable.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 8), inner(range(min = -1)))]
+    pub shape: Option<Vec<i64>>,
+    /// A number, a boolean or nested lists of them. The input becomes this constant, and leaves the interface.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "any_value")]
+    pub value: Option<serde_json::Value>,
+}
+
+fn any_value(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"x-kubernetes-preserve-unknown-fields": true})
+}
+
+/// One artifact to build.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("!has(self.profile) || !has(self.profileRef)").message("set profile or profileRef"))]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Device {
+    /// Names the artifact, its ConfigMap and its tag.
+    #[schemars(length(max = 63), regex(pattern = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"))]
+    pub name: String,
+    /// A DeviceProfile, else a built-in profile: cpu, android-gpu, cortex-m7 or ethos-u55. Default: the name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 253))]
+    pub profile: Option<String>,
+    /// A ConfigMap key that holds a DeviceProfile manifest, instead of profile.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub profile_ref: Option<KeyRef>,
+    /// The oldest runtime that must load the artifact, such as "2.14". Default: the profile's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = r"^[0-9]{1,4}\.[0-9]{1,4}(\.[0-9]{1,4})?$"))]
+    pub runtime_version: Option<String>,
+    /// Stores weights, or weights and activations, in fewer bits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantization: Option<Quantization>,
+    /// Limits that the artifact must meet to be published.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub budget: Option<Budget>,
+    /// Ops to put on a given processor.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64))]
+    pub pin: Vec<Pin>,
+    /// Turns int64 inputs and outputs into int32.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub narrow_io: bool,
+    /// Files to write beside the artifact: c (source for TFLite Micro) and rtmeta (the placement).
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 2))]
+    pub emit: Vec<Emit>,
+}
+
+/// How to quantize.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Quantization {
+    /// fp16, dynamic, int8, int16x8 or int4.
+    pub mode: Mode,
+    /// An .npz of sample inputs, for the modes that quantize activations.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calibration: Option<Source>,
+    /// The type of inputs and outputs that were float: int8 (the default), or float to convert at the edges.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub io: Option<Io>,
+    /// Regular expressions for the names of nodes that stay in float.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64))]
+    pub keep_float: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Io {
+    Int8,
+    Float,
+}
+
+/// Limits on one artifact.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Budget {
+    /// The time of one run, such as 20ms.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub latency: Option<Span>,
+    /// Working memory without weights, such as 256Ki.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<Quantity>,
+    /// The artifact's size, such as 1Mi.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<Quantity>,
+    /// The least signal-to-noise ratio of a quantized artifact, in decibels. Layers are widened until it holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_snr_db: Option<f64>,
+}
+
+/// Puts ops on one processor.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Pin {
+    /// A regular expression for the names of the source's nodes.
+    pub ops: String,
+    /// A processor of the profile.
+    pub processor: String,
+}

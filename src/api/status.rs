@@ -1,0 +1,117 @@
+//! What the controller reports. It stays small: per-op detail is in the report.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use modelkiln_compiler::report::{self, Cost, Verification};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// The state of the Model, and its last good build.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct ModelStatus {
+    /// The generation that the last finished attempt was for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// Ready and its steps: SourceReady, Compiled, WithinBudget and Published. Reconciling and Stalled, while true.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The last value of the annotation modelkiln.dev/requested-at that was acted on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_handled_requested_at: Option<String>,
+    /// A digest of the versions of the ConfigMaps and DeviceProfiles that the last finished attempt read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_references: Option<String>,
+    /// A digest of the ETags or commits of the last good build's files. While it holds, they aren't downloaded again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_revisions: Option<String>,
+    /// The digest of the last good build's files, settings, profiles and compiler version.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub build_key: Option<String>,
+    /// The version of the compiler that made the last good build.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compiler_version: Option<String>,
+    /// The source of the last good build.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<report::Source>,
+    /// The last good build. It stays here, and stays served, until another succeeds.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub devices: Vec<DeviceStatus>,
+    /// The columns of kubectl get.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub summary: Option<Summary>,
+}
+
+/// What was built for one device.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct DeviceStatus {
+    /// The device's name in the spec.
+    pub name: String,
+    /// The digest of the profile that it was built with.
+    pub profile_digest: String,
+    /// The .tflite file.
+    pub artifact: Artifact,
+    /// The reports, and what emit asked for.
+    pub files: Vec<File>,
+    /// What the artifact was compared with: Reference (the check file), SelfCheck (the source's graph), or Skipped.
+    pub verification: Verification,
+    /// What one run costs on the device.
+    pub cost: Cost,
+    /// The error of a lossy build.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accuracy: Option<Accuracy>,
+}
+
+/// A .tflite file, and where to get it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Artifact {
+    /// The digest of its bytes.
+    pub digest: String,
+    /// Its size in bytes.
+    pub size: u64,
+    /// Where the controller serves it.
+    pub url: String,
+    /// The ConfigMap that holds it under the key model.tflite, if it is small enough.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub config_map: Option<String>,
+    /// Where spec.output put it.
+    #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
+    pub reference: Option<String>,
+}
+
+/// A file that goes with an artifact.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub(crate) struct File {
+    /// Its name, such as report.html.
+    pub name: String,
+    /// The digest of its bytes.
+    pub digest: String,
+    /// Where the controller serves it.
+    pub url: String,
+}
+
+/// The error of a lossy build.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Accuracy {
+    /// The signal-to-noise ratio of the worst output, or concatenated part of one, in decibels.
+    pub snr_db: f64,
+}
+
+/// The last good build in brief.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub(crate) struct Summary {
+    /// The devices' names.
+    pub devices: String,
+    /// The slowest device's latency.
+    pub latency: String,
+}
+
+impl DeviceStatus {
+    /// The digests of the artifact and of its files.
+    pub fn digests(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(self.artifact.digest.as_str()).chain(self.files.iter().map(|file| file.digest.as_str()))
+    }
+}
