@@ -1,0 +1,98 @@
+//! `oci://` outputs: a plain image of one layer, which a Pod can mount as a volume. Equal files give an equal image.
+
+use std::{
+    fs::File,
+    io::{self, BufWriter, Write},
+    path::PathBuf,
+};
+
+use bytes::Bytes;
+use oci_spec::image::MediaType;
+use reqwest::Body;
+use serde_json::json;
+use tempfile::NamedTempFile;
+use tokio_util::io::ReaderStream;
+
+use super::{Bundle, unreadable};
+use crate::source::{Client, Remote, Result, digest, error, registry::Registry};
+
+pub(super) async fn push(
+    client: &Client,
+    output: &Remote,
+    source_digest: &str,
+    bundles: &[Bundle],
+) -> Result<Vec<String>> {
+    if output.url.rsplit('/').next().is_some_and(|name| name.contains([':', '@'])) {
+        return Err(error!(InvalidSpec, "{} must name a repository, with no tag: devices give the tags", output.url));
+    }
+    let mut registry = Registry::open(client, output)?;
+    let mut manifests = Vec::new();
+    for bundle in bundles {
+        let manifest = push_blobs(&mut registry, source_digest, bundle).await?;
+        registry.put_manifest(&bundle.version(), &manifest).await?;
+        manifests.push(manifest);
+    }
+    for (bundle, manifest) in bundles.iter().zip(&manifests) {
+        registry.put_manifest(&bundle.device, manifest).await?;
+    }
+    let (host, repository) = (registry.reference.registry(), registry.reference.repository());
+    Ok(manifests.iter().map(|manifest| format!("{host}/{repository}@{}", digest::of_bytes(manifest))).collect())
+}
+
+/// Uploads the layer and the configuration, and gives the manifest that names them.
+async fn push_blobs(registry: &mut Registry, source_digest: &str, bundle: &Bundle) -> Result<Bytes> {
+    let members = bundle.members();
+    let packing = tokio::task::spawn_blocking(move || Layer::pack(&members));
+    let layer = packing.await.map_err(unreadable)?.map_err(unreadable)?;
+    registry.put_blob(&layer.digest, layer.size, || layer.body()).await?;
+
+    // The format demands a platform, though a model has none.
+    let rootfs = json!({"type": "layers", "diff_ids": [layer.digest]});
+    let config =
+        Bytes::from(json!({"architecture": "amd64", "os": "linux", "config": {}, "rootfs": rootfs}).to_string());
+    let config_digest = digest::of_bytes(&config);
+    registry.put_blob(&config_digest, config.len() as u64, || Some(config.clone().into())).await?;
+
+    let manifest = json!({
+        "schemaVersion": 2,
+        "mediaType": MediaType::ImageManifest,
+        "config": {"mediaType": MediaType::ImageConfig, "digest": config_digest, "size": config.len()},
+        "layers": [{"mediaType": MediaType::ImageLayer, "digest": layer.digest, "size": layer.size}],
+        "annotations": {
+            "modelkiln.dev/artifact-digest": bundle.digest,
+            "modelkiln.dev/device": bundle.device,
+            "modelkiln.dev/source-digest": source_digest,
+        },
+    });
+    Ok(manifest.to_string().into())
+}
+
+/// A tar file, not compressed, since weights hardly shrink.
+struct Layer {
+    file: NamedTempFile,
+    digest: String,
+    size: u64,
+}
+
+impl Layer {
+    fn pack(members: &[(String, PathBuf)]) -> io::Result<Self> {
+        let file = NamedTempFile::new()?;
+        let mut archive = tar::Builder::new(BufWriter::new(file.as_file()));
+        for (name, path) in members {
+            let content = File::open(path)?;
+            let mut header = tar::Header::new_gnu();
+            header.set_size(content.metadata()?.len());
+            header.set_mode(0o644);
+            header.set_uid(0);
+            header.set_gid(0);
+            archive.append_data(&mut header, name, content)?;
+        }
+        archive.into_inner()?.flush()?;
+        Ok(Self { digest: digest::of_file(file.path())?, size: file.as_file().metadata()?.len(), file })
+    }
+
+    fn body(&self) -> Option<Body> {
+        let file = tokio::fs::File::from_std(self.file.reopen().ok()?);
+        Some(Body::wrap_stream(ReaderStream::with_capacity(file, 1 << 16)))
+    }
+}

@@ -1,0 +1,261 @@
+//! Unpacks tar, gzip and zip, told by their content. Only plain files are written, so nothing can lead outside.
+
+use std::{
+    cell::Cell,
+    fmt::Display,
+    fs::{self, File},
+    io::{self, BufReader, Read, Write},
+    path::{Path, PathBuf},
+};
+
+use flate2::read::MultiGzDecoder;
+use indicatif::HumanBytes;
+use zip::ZipArchive;
+
+use super::{
+    Error, Result, error,
+    sink::{MAX_FILES, below},
+};
+
+/// An archive may expand to this size, or by `MAX_RATIO` if that is more.
+const FREE_BYTES: u64 = 256 << 20;
+const MAX_RATIO: u64 = 100;
+/// How many wrapping folders and archives are looked through.
+const MAX_WRAPPERS: usize = 8;
+/// The headers before a tar member are read into memory.
+const MAX_HEADER_BYTES: u64 = 1 << 20;
+
+/// The path to compile: `inner` within `source`, or else `source`, rid of its wrapping. Archives unpack into `scratch`.
+pub(crate) fn open(source: &Path, inner: Option<&str>, scratch: &Path, max_bytes: u64) -> Result<PathBuf> {
+    let mut unpacker = Unpacker::new(max_bytes);
+    let mut inner = inner.map(Path::new);
+    let mut at = source.to_owned();
+    for depth in 0..MAX_WRAPPERS {
+        let into = scratch.join(format!("unpacked-{depth}"));
+        if unpacker.unpack(&at, &into)? {
+            at = into;
+        }
+        if let Some(path) = inner {
+            let wanted =
+                below(&at, path).ok_or_else(|| error!(InvalidSpec, "the path {path:?} leads out of the source"))?;
+            if wanted.exists() {
+                (at, inner) = (wanted, None);
+                continue;
+            }
+        }
+        match &visible_entries(&at)[..] {
+            [only] if !only.file_stem().is_some_and(|stem| stem == "saved_model" && only.is_file()) => {
+                at = only.clone()
+            }
+            _ => break,
+        }
+    }
+    let Some(path) = inner else { return Ok(at) };
+    let entries = if at.is_dir() { visible_entries(&at) } else { vec![at] };
+    let names: Vec<_> = entries.iter().take(20).filter_map(|entry| entry.file_name()?.to_str()).collect();
+    Err(error!(InvalidSpec, "the source has no path {path:?}; it holds {}", names.join(", ")))
+}
+
+/// What a folder holds, without what desktops add to it. A file holds nothing.
+fn visible_entries(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let visible = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut paths: Vec<_> = visible.map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+/// Holds all the archives of one source, nested ones too, to one limit.
+pub(super) struct Unpacker {
+    max_bytes: u64,
+    /// The size of the archives as they were fetched.
+    packed: u64,
+    written: u64,
+    files: usize,
+    /// Whether `.wh.` members delete files, as they do in an image.
+    whiteouts: bool,
+}
+
+impl Unpacker {
+    pub(super) fn new(max_bytes: u64) -> Self {
+        Self { max_bytes, packed: 0, written: 0, files: 0, whiteouts: false }
+    }
+
+    pub(super) fn apply_layer(&mut self, layer: &Path, into: &Path) -> Result<()> {
+        self.whiteouts = true;
+        self.unpack(layer, into).map(drop)
+    }
+
+    /// False, with nothing done, if `path` is no archive.
+    fn unpack(&mut self, path: &Path, into: &Path) -> Result<bool> {
+        if !path.is_file() {
+            return Ok(false);
+        }
+        let unreadable = |cause| error!(FetchFailed, "can't read {}: {cause}", path.display());
+        let mut file = File::open(path).map_err(unreadable)?;
+        let head = head(&mut file).map_err(unreadable)?;
+        if self.written == 0 || self.whiteouts {
+            self.packed += file.metadata().map_err(unreadable)?.len();
+        }
+        match head[..] {
+            [b'P', b'K', 3, 4, ..] => return self.unzip(file, into),
+            [0x1f, 0x8b, 8, ..] => self.gunzip(MultiGzDecoder::new(head.chain(file)), into)?,
+            _ if is_tar(&head) => self.untar(head.chain(BufReader::new(file)), into)?,
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0xfd, b'7', b'z', b'X', b'Z', ..] | [b'B', b'Z', b'h', b'1'..=b'9', ..] => {
+                return Err(error!(
+                    InvalidModel,
+                    "zstd, xz and bzip2 are not supported: pack the model with gzip or zip"
+                ));
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn gunzip(&mut self, mut content: impl Read, into: &Path) -> Result<()> {
+        let head = head(&mut content).map_err(damaged)?;
+        if is_tar(&head) {
+            self.untar(head.chain(content), into)
+        } else {
+            self.write(into, Path::new("model"), head.chain(content))
+        }
+    }
+
+    fn untar(&mut self, content: impl Read, into: &Path) -> Result<()> {
+        fs::create_dir_all(into).map_err(Error::disk)?;
+        let allowance = Cell::new(MAX_HEADER_BYTES);
+        let mut archive = tar::Archive::new(Rationed { content, allowance: &allowance });
+        for member in archive.entries().map_err(damaged)? {
+            let mut member = member.map_err(damaged)?;
+            let (name, kind) = (member.path().map_err(damaged)?.into_owned(), member.header().entry_type());
+            let (size, before) = (member.size(), self.written);
+            self.admit(size)?;
+            allowance.set(u64::MAX);
+            if kind.is_file() || kind.is_gnu_sparse() {
+                self.write(into, &name, &mut member)?;
+            } else {
+                self.copy(&mut member, io::sink())?;
+            }
+            if self.written - before != size {
+                return Err(damaged(format_args!("{} is cut short", name.display())));
+            }
+            allowance.set(MAX_HEADER_BYTES);
+        }
+        // gzip's checksum comes after the last member.
+        self.copy(archive.into_inner().content, io::sink())
+    }
+
+    fn unzip(&mut self, file: File, into: &Path) -> Result<bool> {
+        let mut archive = ZipArchive::new(BufReader::new(file)).map_err(damaged)?;
+        if is_one_file(&archive.file_names().flatten().collect::<Vec<_>>()) {
+            return Ok(false);
+        }
+        fs::create_dir_all(into).map_err(Error::disk)?;
+        for index in 0..archive.len() {
+            let mut member = archive.by_index(index).map_err(damaged)?;
+            self.admit(member.size())?;
+            // PowerShell separates with backslashes.
+            let name = member.name().map_err(damaged)?.replace('\\', "/");
+            if member.is_file() && !name.ends_with('/') {
+                self.write(into, Path::new(&name), &mut member)?;
+            }
+        }
+        Ok(true)
+    }
+
+    fn write(&mut self, root: &Path, name: &Path, content: impl Read) -> Result<()> {
+        let path = below(root, name).ok_or_else(|| damaged(format_args!("the member {name:?} leads out of it")))?;
+        let (folder, file) = (path.parent().unwrap_or(root), path.file_name().unwrap_or_default().to_string_lossy());
+        if let Some(deleted) = file.strip_prefix(".wh.").filter(|_| self.whiteouts) {
+            let deleted = match deleted {
+                ".wh..opq" => folder.to_owned(),
+                "" | "." | ".." => return Err(damaged(format_args!("the member {name:?} deletes nothing"))),
+                name => folder.join(name),
+            };
+            // It may be a file, a folder, or a link that was never written.
+            let _ = fs::remove_file(&deleted).or_else(|_| fs::remove_dir_all(&deleted));
+            return self.copy(content, io::sink());
+        }
+        // macOS packs each file's attributes as a second file, with the same extension.
+        if file.starts_with("._") || name.starts_with("__MACOSX") {
+            return self.copy(content, io::sink());
+        }
+        let created = fs::create_dir_all(folder).and_then(|()| File::create(&path));
+        let file = created.map_err(|cause| match cause.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Error::disk(cause),
+            _ => damaged(format_args!("the member {name:?} can't be created: {cause}")),
+        })?;
+        self.copy(content, file)
+    }
+
+    /// Unlike `io::copy`, it tells a damaged archive from a full disk.
+    fn copy(&mut self, mut content: impl Read, mut to: impl Write) -> Result<()> {
+        let mut buffer = vec![0; 1 << 16];
+        loop {
+            let count = content.read(&mut buffer).map_err(damaged)?;
+            if count == 0 {
+                return Ok(());
+            }
+            self.ensure_room(count as u64)?;
+            self.written += count as u64;
+            to.write_all(&buffer[..count]).map_err(Error::disk)?;
+        }
+    }
+
+    fn admit(&mut self, size: u64) -> Result<()> {
+        self.files += 1;
+        if self.files > MAX_FILES {
+            return Err(error!(SourceTooLarge, "the archive has more than {MAX_FILES} members: pack the model alone"));
+        }
+        self.ensure_room(size)
+    }
+
+    fn ensure_room(&self, bytes: u64) -> Result<()> {
+        let total = self.written.saturating_add(bytes);
+        if total > self.max_bytes {
+            return Err(error!(SourceTooLarge, "the archive expands past the limit of {}", HumanBytes(self.max_bytes)));
+        }
+        if total > FREE_BYTES.max(self.packed.saturating_mul(MAX_RATIO)) {
+            let floor = HumanBytes(FREE_BYTES);
+            return Err(error!(SourceTooLarge, "the archive expands over {MAX_RATIO} times, and past {floor}"));
+        }
+        Ok(())
+    }
+}
+
+/// Fails once its allowance is used up.
+struct Rationed<'a, R> {
+    content: R,
+    allowance: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.content.read(buffer)?;
+        let left = self.allowance.get().checked_sub(count as u64);
+        self.allowance.set(left.ok_or_else(|| io::Error::other("a member's headers are over 1 MiB"))?);
+        Ok(count)
+    }
+}
+
+fn head(content: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut head = Vec::with_capacity(512);
+    content.take(512).read_to_end(&mut head)?;
+    Ok(head)
+}
+
+/// By the magic word of the POSIX and GNU formats.
+fn is_tar(head: &[u8]) -> bool {
+    matches!(head.get(257..263), Some(b"ustar\0" | b"ustar "))
+}
+
+/// Whether a zip with these members is a format of its own: NumPy's `.npz`, a `.keras` file or a PyTorch checkpoint.
+fn is_one_file(members: &[impl AsRef<str>]) -> bool {
+    let names = || members.iter().map(AsRef::as_ref);
+    names().all(|name| name.ends_with(".npy"))
+        || names().any(|name| name == "model.weights.h5" || name.split('/').skip(1).eq(["data.pkl"]))
+}
+
+fn damaged(cause: impl Display) -> Error {
+    error!(InvalidModel, "the archive is damaged: {cause}")
+}

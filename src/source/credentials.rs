@@ -1,0 +1,189 @@
+//! Credentials in the forms that Secrets and developers' machines usually hold them.
+
+use std::{collections::BTreeMap, env, fmt, fs, path::PathBuf};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use http::HeaderValue;
+use serde::Deserialize;
+
+use super::{Result, error};
+
+#[derive(Clone, Default)]
+pub(crate) struct Credentials {
+    token: Option<String>,
+    /// `username:password`.
+    login: Option<String>,
+    /// `username:password` by registry.
+    registries: BTreeMap<String, String>,
+    /// Goes to the Hugging Face Hub alone.
+    hub_token: Option<String>,
+    pub(super) access_key: Option<AccessKey>,
+    /// PEM certificates to trust besides the system's.
+    pub(super) authority: Option<Vec<u8>>,
+}
+
+#[derive(Clone)]
+pub(super) struct AccessKey {
+    pub id: String,
+    pub secret: String,
+    pub session_token: Option<String>,
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("Credentials(…)")
+    }
+}
+
+impl Credentials {
+    pub(crate) fn from_secret(data: &BTreeMap<String, Vec<u8>>) -> Result<Self> {
+        // A value made with `echo` ends in a newline.
+        let text = |keys: &[&str]| {
+            let value = keys.iter().find_map(|&key| data.get(key))?;
+            Some(String::from_utf8_lossy(value).trim_end_matches(['\r', '\n']).to_owned())
+        };
+        let pair = |first: &[&str], second: &[&str]| match (text(first), text(second)) {
+            (Some(first), Some(second)) => Ok(Some((first, second))),
+            (None, None) => Ok(None),
+            _ => Err(error!(FetchFailed, "the Secret needs both {} and {}", first[0], second[0])),
+        };
+        let access_key = pair(&["AWS_ACCESS_KEY_ID", "accesskey"], &["AWS_SECRET_ACCESS_KEY", "secretkey"])?;
+        let credentials = Self {
+            token: text(&["token", "bearerToken"]),
+            login: pair(&["username"], &["password"])?.map(|(name, password)| format!("{name}:{password}")),
+            registries: data
+                .get(".dockerconfigjson")
+                .map(|json| registry_logins(json))
+                .transpose()?
+                .unwrap_or_default(),
+            hub_token: text(&["HF_TOKEN"]),
+            access_key: access_key.map(|(id, secret)| AccessKey {
+                id,
+                secret,
+                session_token: text(&["AWS_SESSION_TOKEN"]),
+            }),
+            authority: data.get("ca.crt").cloned(),
+        };
+        match &credentials {
+            Self { token: None, login: None, hub_token: None, access_key: None, authority: None, registries }
+                if registries.is_empty() =>
+            {
+                Err(error!(
+                    FetchFailed,
+                    "the Secret holds no credentials: it needs token, username and password, .dockerconfigjson, \
+                     AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or ca.crt"
+                ))
+            }
+            _ => Ok(credentials),
+        }
+    }
+
+    /// What `docker login`, `HF_TOKEN` and the `AWS_` variables give. Each goes only to its own kind of server.
+    pub(crate) fn from_environment() -> Self {
+        let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
+        let docker = variable("DOCKER_CONFIG").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".docker")));
+        let logins = docker.and_then(|folder| registry_logins(&fs::read(folder.join("config.json")).ok()?).ok());
+        let access_key = variable("AWS_ACCESS_KEY_ID").zip(variable("AWS_SECRET_ACCESS_KEY"));
+        Self {
+            registries: logins.unwrap_or_default(),
+            hub_token: variable("HF_TOKEN"),
+            access_key: access_key.map(|(id, secret)| AccessKey {
+                id,
+                secret,
+                session_token: variable("AWS_SESSION_TOKEN"),
+            }),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn for_web(&self) -> Result<Option<HeaderValue>> {
+        self.token.as_deref().map(bearer).or_else(|| self.login.as_deref().map(basic)).transpose()
+    }
+
+    pub(super) fn for_hub(&self) -> Result<Option<HeaderValue>> {
+        self.hub_token.as_deref().map_or_else(|| self.for_web(), |token| bearer(token).map(Some))
+    }
+
+    pub(super) fn for_registry(&self, host: &str) -> Result<Option<HeaderValue>> {
+        self.registries.get(registry_name(host)).map_or_else(|| self.for_web(), |login| basic(login).map(Some))
+    }
+}
+
+fn basic(login: &str) -> Result<HeaderValue> {
+    sensitive(&format!("Basic {}", STANDARD.encode(login)))
+}
+
+pub(super) fn bearer(token: &str) -> Result<HeaderValue> {
+    sensitive(&format!("Bearer {token}"))
+}
+
+fn sensitive(text: &str) -> Result<HeaderValue> {
+    let mut value =
+        HeaderValue::from_str(text).map_err(|_| error!(FetchFailed, "the token has a control character"))?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
+fn registry_logins(json: &[u8]) -> Result<BTreeMap<String, String>> {
+    #[derive(Deserialize)]
+    struct Config {
+        #[serde(default)]
+        auths: BTreeMap<String, Entry>,
+    }
+    #[derive(Deserialize)]
+    struct Entry {
+        auth: Option<String>,
+        username: Option<String>,
+        password: Option<String>,
+    }
+
+    // The parser's own message may quote a password.
+    let config: Config =
+        serde_json::from_slice(json).map_err(|_| error!(FetchFailed, "the Secret's .dockerconfigjson is malformed"))?;
+    let logins = config.auths.into_iter().filter_map(|(registry, entry)| {
+        let login = match entry.username.zip(entry.password) {
+            Some((name, password)) => format!("{name}:{password}"),
+            None => String::from_utf8(STANDARD.decode(entry.auth?).ok()?).ok()?,
+        };
+        Some((registry_name(&registry).to_owned(), login))
+    });
+    Ok(logins.collect())
+}
+
+/// Docker's configuration names a registry by its host or by a URL, and Docker Hub in three ways.
+fn registry_name(key: &str) -> &str {
+    let address = key.split_once("://").map_or(key, |(_, rest)| rest);
+    match address.split('/').next().unwrap_or(address) {
+        "index.docker.io" | "registry-1.docker.io" => "docker.io",
+        host => host,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn secret(data: &[(&str, &str)]) -> Result<Credentials> {
+        Credentials::from_secret(&data.iter().map(|&(key, value)| (key.into(), value.into())).collect())
+    }
+
+    #[test]
+    fn a_docker_login_goes_to_its_own_registry_only() {
+        let config = r#"{"auths": {"https://index.docker.io/v1/": {"auth": "YTpi"}}}"#;
+        let credentials = secret(&[(".dockerconfigjson", config)]).unwrap();
+        assert_eq!(credentials.for_registry("registry-1.docker.io").unwrap().unwrap(), "Basic YTpi");
+        assert_eq!(credentials.for_registry("registry.example").unwrap(), None);
+        assert_eq!(credentials.for_web().unwrap(), None);
+    }
+
+    #[test]
+    fn a_token_loses_the_newline_that_echo_gave_it() {
+        assert_eq!(secret(&[("token", "abc\n")]).unwrap().for_web().unwrap().unwrap(), "Bearer abc");
+    }
+
+    #[test]
+    fn a_secret_that_cannot_work_says_what_it_lacks() {
+        assert!(secret(&[("username", "a")]).unwrap_err().message.contains("password"));
+        assert!(secret(&[("tokn", "a")]).unwrap_err().message.contains("token"));
+    }
+}

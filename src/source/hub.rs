@@ -1,0 +1,172 @@
+//! `hf://owner/repo[@revision][/path]`: the Hugging Face Hub, or the mirror in `HF_ENDPOINT`.
+
+use std::env;
+
+use http::{HeaderValue, Method, StatusCode};
+use percent_encoding::percent_decode_str;
+use reqwest::Response;
+use serde::Deserialize;
+use url::Url;
+
+use super::{
+    Client, Download, Remote, Result,
+    client::{document, parse_url},
+    error,
+    sink::{MAX_FILES, Sink},
+    web::validator,
+};
+
+pub(super) struct Repository {
+    client: Client,
+    authorization: Option<HeaderValue>,
+    endpoint: Url,
+    owner: String,
+    name: String,
+    revision: String,
+    /// What the URL names inside the repository. The download is rooted there.
+    base: String,
+    /// `base`, then the source's own path.
+    wanted: String,
+}
+
+#[derive(Deserialize)]
+struct Listing {
+    sha: String,
+    siblings: Vec<Sibling>,
+}
+
+#[derive(Deserialize)]
+struct Sibling {
+    rfilename: String,
+}
+
+impl Repository {
+    pub(super) fn open(client: &Client, remote: &Remote, address: &str) -> Result<Self> {
+        let mut parts = address.splitn(3, '/');
+        let (owner, name) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+        let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
+        if [owner, name, revision].iter().any(|part| part.is_empty()) {
+            return Err(error!(InvalidSpec, "write {} as hf://owner/repo or hf://owner/repo@revision", remote.url));
+        }
+        let base = joined([parts.next()]);
+        Ok(Self {
+            client: client.trusting(&remote.credentials)?,
+            authorization: remote.credentials.for_hub()?,
+            endpoint: parse_url(env::var("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co"))?,
+            owner: owner.into(),
+            name: name.into(),
+            revision: percent_decode_str(revision).decode_utf8_lossy().into(),
+            wanted: joined([Some(base.as_str()), remote.path.as_deref()]),
+            base,
+        })
+    }
+
+    /// Fetches one model, not the whole repository, which often holds it in several formats.
+    pub(super) async fn download(&self, mut sink: Sink) -> Result<Download> {
+        let Some(response) = self.wanted_file(Method::GET).await? else { return self.download_listed(sink).await };
+        let (revision, root) = (validator(&response), sink.root.join(&self.base));
+        let digest = sink.save_response(&self.wanted, response).await?;
+        let mut download = Download { path: root.components().collect(), digest, revision };
+        for name in weight_files(&self.wanted) {
+            let response = self.file(Method::GET, &self.revision, &name).await?;
+            if response.status().is_success() {
+                sink.save_response(&name, response).await?;
+                // The graph's version says nothing of its weights'.
+                download = Download { path: download.path, ..sink.into_folder(None) };
+                break;
+            }
+        }
+        Ok(download)
+    }
+
+    async fn download_listed(&self, mut sink: Sink) -> Result<Download> {
+        let listing = self.listing().await?;
+        let names: Vec<_> = listing.siblings.iter().map(|file| file.rfilename.as_str()).collect();
+        for name in self.model_files(&names)? {
+            // By commit, so that a push can't mix two versions.
+            sink.save_response(name, self.file(Method::GET, &listing.sha, name).await?).await?;
+        }
+        Ok(Download { path: sink.root.join(&self.base), ..sink.into_folder(Some(listing.sha.clone())) })
+    }
+
+    pub(super) async fn revision(&self) -> Result<Option<String>> {
+        match self.wanted_file(Method::HEAD).await? {
+            Some(response) => Ok(validator(&response)),
+            None => Ok(Some(self.listing().await?.sha)),
+        }
+    }
+
+    /// None if what is wanted is a folder.
+    async fn wanted_file(&self, method: Method) -> Result<Option<Response>> {
+        if self.wanted.is_empty() {
+            return Ok(None);
+        }
+        let response = self.file(method, &self.revision, &self.wanted).await?;
+        Ok((response.status() != StatusCode::NOT_FOUND).then_some(response))
+    }
+
+    /// The files of the only model in the wanted folder.
+    fn model_files<'a>(&self, names: &[&'a str]) -> Result<Vec<&'a str>> {
+        let models: Vec<_> = names.iter().copied().filter(|name| is_model(name)).collect();
+        let inside = |name: &&str| self.wanted.is_empty() || name.starts_with(&format!("{}/", self.wanted));
+        let place = joined([Some(self.owner.as_str()), Some(&self.name), Some(&self.wanted)]);
+        let choices = |models: &[&str]| models.iter().take(20).copied().collect::<Vec<_>>().join(", ");
+        match models.iter().copied().filter(inside).collect::<Vec<_>>()[..] {
+            [model] => {
+                let variables = model.strip_suffix("saved_model.pb").map(|folder| format!("{folder}variables/"));
+                let weights = weight_files(model);
+                let needed = |name: &&str| {
+                    *name == model
+                        || weights.iter().any(|file| name.starts_with(file))
+                        || variables.as_ref().is_some_and(|folder| name.starts_with(folder))
+                };
+                Ok(names.iter().copied().filter(needed).take(MAX_FILES).collect())
+            }
+            [] if models.is_empty() => Err(error!(
+                InvalidModel,
+                "hf://{place} has no ONNX, TFLite or SavedModel file: export the model to one of those first"
+            )),
+            [] => Err(error!(FetchFailed, "hf://{place} is not a model; the repository has {}", choices(&models))),
+            ref several => Err(error!(
+                InvalidSpec,
+                "hf://{place} has {} models: choose one with --path or spec.source.path: {}",
+                several.len(),
+                choices(several)
+            )),
+        }
+    }
+
+    async fn listing(&self) -> Result<Listing> {
+        let route = ["api", "models", &self.owner, &self.name, "revision", &self.revision];
+        serde_json::from_slice(&document(self.ask(Method::GET, route).await?).await?)
+            .map_err(|cause| error!(FetchFailed, "can't list hf://{}/{}: {cause}", self.owner, self.name))
+    }
+
+    async fn file(&self, method: Method, revision: &str, path: &str) -> Result<Response> {
+        let route = [&self.owner, &self.name, "resolve", revision].into_iter().chain(path.split('/'));
+        self.ask(method, route.collect::<Vec<_>>()).await
+    }
+
+    async fn ask(&self, method: Method, route: impl IntoIterator<Item = &str>) -> Result<Response> {
+        let mut url = self.endpoint.clone();
+        url.path_segments_mut()
+            .map_err(|()| error!(InvalidSpec, "HF_ENDPOINT must be an https:// URL"))?
+            .pop_if_empty()
+            .extend(route);
+        self.client.ask(method, url, self.authorization.as_ref()).await
+    }
+}
+
+fn joined<const N: usize>(paths: [Option<&str>; N]) -> String {
+    let parts = paths.into_iter().flatten().flat_map(|path| path.split('/'));
+    parts.filter(|part| !matches!(*part, "" | ".")).collect::<Vec<_>>().join("/")
+}
+
+fn is_model(name: &str) -> bool {
+    [".onnx", ".tflite", "saved_model.pb"].iter().any(|end| name.to_ascii_lowercase().ends_with(end))
+}
+
+/// Where Optimum and PyTorch put the weights of a large ONNX model.
+fn weight_files(model: &str) -> Vec<String> {
+    if model.ends_with(".onnx") { vec![format!("{model}_data"), format!("{model}.data")] } else { Vec::new() }
+}
