@@ -27,6 +27,7 @@ mod inspect;
 mod interpret;
 mod ir;
 mod legalize;
+mod min_cut;
 mod passes;
 mod pipeline;
 mod quantize;

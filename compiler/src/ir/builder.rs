@@ -111,9 +111,15 @@ impl Builder {
         self.graph.pruned()
     }
 
+    /// Like `finish`, and keeps only these inputs. No output or effect may depend on another.
+    pub fn finish_with_inputs(mut self, inputs: &[Value], outputs: &[Value]) -> Graph {
+        self.graph.inputs = inputs.to_vec();
+        self.finish(outputs)
+    }
+
     /// Evaluates an op whose operands are all plain constants, if its results take at most `limit` bytes.
     pub fn fold(&mut self, op: &Op, inputs: &[Value], results: &[Type], limit: usize) -> Option<Values> {
-        let runs_later = matches!(op, Op::Constant(_) | Op::Opaque(_) | Op::FakeQuant { .. } | Op::While { .. });
+        let runs_later = matches!(op, Op::Constant(_) | Op::Opaque(_) | Op::While { .. });
         let is_plain = |ty: &Type| ty.quant().is_none() && ty.shape.is_fixed();
         let operands: Vec<&Tensor> = inputs.iter().map(|&input| self.as_constant(input)).collect::<Option<_>>()?;
         let types: Vec<&Type> = inputs.iter().map(|&input| self.ty(input)).collect();

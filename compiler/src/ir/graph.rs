@@ -187,7 +187,9 @@ impl Graph {
                 live.push(id);
             }
         }
-        if live.len() == self.nodes.len() { self } else { self.reordered(live.into_iter().rev()) }
+        let defined = self.inputs.len() + live.iter().map(|&id| self[id].outputs.len()).sum::<usize>();
+        let is_whole = (live.len(), defined) == (self.nodes.len(), self.values.len());
+        if is_whole { self } else { self.reordered(live.into_iter().rev()) }
     }
 }
 
