@@ -1,5 +1,23 @@
-//! Not written yet.
-use crate::{Device, Result, ir::{Graph, Module, Node}, report::Artifact};
-/// `plan` is the arena offset of each value of the first signature's graph.
-pub(crate) fn write(_: &Module, _: &Device, _plan: Option<&[Option<u32>]>, _: &std::path::Path) -> Result<Artifact> { Err(crate::error::error!(UnsupportedOps, "not written yet")) }
-pub(crate) fn operator_name(_: &Graph, _: &Node) -> &'static str { "" }
+//! The TFLite format: its operators and their versions, and a deterministic writer.
+
+mod artifact;
+mod buffers;
+mod builtin;
+mod model;
+mod operator;
+mod options;
+pub(crate) mod schema;
+mod select;
+mod sparse;
+mod subgraph;
+mod tables;
+mod version;
+
+pub(crate) use self::{
+    artifact::Artifact,
+    builtin::Builtin,
+    model::serialize,
+    options::{Field, Options, Passthrough, PrivateTensor},
+    select::{builtin_of, padding_of},
+    version::{oldest_runtime, version_of},
+};

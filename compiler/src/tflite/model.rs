@@ -1,0 +1,160 @@
+//! Writes a whole module: its subgraphs, signatures, variables and metadata.
+
+use bytes::Bytes;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{
+    Artifact, Builtin,
+    buffers::{ALIGNMENT, Buffers},
+    oldest_runtime,
+    options::int32,
+    schema::{self, metadata, model, operator_code, signature, tensor_map},
+    subgraph::Subgraph,
+    tables::{Offset, Slot, Tables},
+};
+use crate::{
+    Result,
+    ir::{Builder, Graph, Module, Op, OpaqueCode, Signature, Value, Variable, VariableId},
+    request::RuntimeVersion,
+};
+
+/// The first release, which a model with only the oldest operators needs.
+const FIRST_RUNTIME: RuntimeVersion = RuntimeVersion { major: 1, minor: 5 };
+
+/// What all subgraphs share.
+#[derive(Default)]
+pub(super) struct Writer {
+    pub tables: Tables,
+    pub buffers: Buffers,
+    /// The runtime tells variables apart by name, so these are unique.
+    pub variable_names: Vec<String>,
+    codes: Vec<Offset>,
+    code_indices: FxHashMap<(i32, i32, String), usize>,
+}
+
+/// Lays out a legalized module. Its subgraphs are in the order of [`Module::all_graphs`].
+///
+/// `plan` gives TFLite Micro each value's place in the arena, by [`Value::index`] in the first signature's graph.
+pub(crate) fn serialize(module: &Module, plan: Option<&[Option<u32>]>) -> Result<Artifact> {
+    let mut writer = Writer { variable_names: unique_names(&module.variables), ..Writer::default() };
+    let mut graphs = module.all_graphs();
+    let min_runtime = min_runtime(module, &graphs);
+    let initializer = initializer(&module.variables)?;
+    let initializer_index = initializer.as_ref().map(|_| graphs.len());
+    graphs.extend(&initializer);
+
+    let (mut subgraphs, mut tensor_count, mut next_body) = (Vec::new(), 0, module.signatures.len());
+    for (index, graph) in graphs.into_iter().enumerate() {
+        let signature = module.signatures.get(index);
+        let mut subgraph = Subgraph::new(&mut writer, graph, signature)?;
+        if let (Some(_), Some(initializer)) = (signature, initializer_index) {
+            subgraph.call_once(initializer);
+        }
+        subgraph.add_nodes(&mut next_body)?;
+        let (table, tensors) = subgraph.finish(&signature.map_or_else(|| format!("body{index}"), |it| it.name.clone()));
+        subgraphs.push(table);
+        tensor_count += tensors;
+    }
+
+    // The field is 16 bytes wide, so that tools can rewrite it in place.
+    let release = format!("{:\0<16}", format!("{min_runtime}.0"));
+    let plan = plan.map(|plan| (schema::MEMORY_PLAN, memory_plan(plan, subgraphs.len(), tensor_count)));
+    let carried = module.extras.metadata.iter().map(|(name, bytes)| (name.as_str(), bytes.clone()));
+    let entries = [(schema::MIN_RUNTIME_VERSION, release.into())].into_iter().chain(plan).chain(carried);
+    let metadata: Vec<_> = entries.map(|(name, bytes)| writer.metadata(name, bytes)).collect();
+    let signatures: Vec<_> = module.signatures.iter().enumerate().map(|(at, it)| writer.signature(at, it)).collect();
+
+    let Writer { mut tables, buffers, codes, .. } = writer;
+    let (buffers, weights) = buffers.finish(&mut tables);
+    let fields = [
+        (model::VERSION, Slot::Word(schema::VERSION.cast_signed())),
+        (model::BUFFERS, buffers.into()),
+        (model::OPERATOR_CODES, tables.vector(&codes).into()),
+        (model::SUBGRAPHS, tables.vector(&subgraphs).into()),
+        (model::DESCRIPTION, tables.text(concat!("modelkiln ", env!("CARGO_PKG_VERSION"))).into()),
+        (model::METADATA, tables.vector(&metadata).into()),
+        (model::SIGNATURES, tables.vector(&signatures).into()),
+    ];
+    let root = tables.table(&fields);
+    let head = Bytes::from(tables.finish(root, ALIGNMENT)?);
+    Artifact::new([head].into_iter().chain(weights).collect(), min_runtime, &module.extras.appended)
+}
+
+impl Writer {
+    pub fn code_index(&mut self, code: OpaqueCode) -> usize {
+        let key = match code {
+            OpaqueCode::Builtin { code, version } => (code, version, String::new()),
+            OpaqueCode::Custom(name) => (Builtin::Custom.code(), 1, name),
+        };
+        *self.code_indices.entry(key).or_insert_with_key(|(code, version, name)| {
+            let name = (*code == Builtin::Custom.code()).then(|| self.tables.text(name));
+            self.codes.push(self.tables.table(&[
+                // Old runtimes read only this byte, in which 127 means "see the other field".
+                (operator_code::BYTE_CODE, Slot::Byte((*code).clamp(0, 127) as u8)),
+                (operator_code::CUSTOM_NAME, name.into()),
+                (operator_code::VERSION, Slot::Word(*version)),
+                (operator_code::CODE, Slot::Word(*code)),
+            ]));
+            self.codes.len() - 1
+        })
+    }
+
+    fn metadata(&mut self, name: &str, bytes: Bytes) -> Offset {
+        let (name, buffer) = (self.tables.text(name), self.buffers.add(bytes));
+        self.tables.table(&[(metadata::NAME, name.into()), (metadata::BUFFER, Slot::index(buffer))])
+    }
+
+    fn signature(&mut self, subgraph: usize, it: &Signature) -> Offset {
+        let fields = [
+            (signature::INPUTS, self.tensor_map(&it.inputs, it.graph.inputs()).into()),
+            (signature::OUTPUTS, self.tensor_map(&it.outputs, it.graph.outputs()).into()),
+            (signature::KEY, self.tables.text(&it.name).into()),
+            (signature::SUBGRAPH, Slot::index(subgraph)),
+        ];
+        self.tables.table(&fields)
+    }
+
+    fn tensor_map(&mut self, names: &[String], values: &[Value]) -> Offset {
+        let entries = names.iter().zip(values).map(|(name, value)| {
+            let name = self.tables.text(name);
+            self.tables.table(&[(tensor_map::NAME, name.into()), (tensor_map::TENSOR, Slot::index(value.index()))])
+        });
+        let entries: Vec<_> = entries.collect();
+        self.tables.vector(&entries)
+    }
+}
+
+fn min_runtime(module: &Module, graphs: &[&Graph]) -> RuntimeVersion {
+    let nodes = graphs.iter().flat_map(|graph| graph.nodes().filter_map(|node| oldest_runtime(graph, node)));
+    let variables = module.variables.first().and(Builtin::VarHandle.since(1));
+    nodes.chain(variables).max().unwrap_or(FIRST_RUNTIME)
+}
+
+/// The graph that gives the variables their first values, if there are any.
+fn initializer(variables: &[Variable]) -> Result<Option<Graph>> {
+    let mut b = Builder::new();
+    for (index, variable) in variables.iter().enumerate() {
+        b.set_name(variable.name.as_str());
+        let initial = b.op_as(Op::Constant(variable.initial.clone()), &[], variable.ty.element.clone())?;
+        b.op_many(Op::WriteVariable(VariableId(index)), &[initial])?;
+    }
+    Ok((!variables.is_empty()).then(|| b.finish(&[])))
+}
+
+fn unique_names(variables: &[Variable]) -> Vec<String> {
+    let mut taken = FxHashSet::default();
+    let unique = |(index, variable): (usize, &Variable)| {
+        let mut name = variable.name.replace('\0', "");
+        while name.is_empty() || !taken.insert(name.clone()) {
+            name += &format!("_{index}");
+        }
+        name
+    };
+    variables.iter().enumerate().map(unique).collect()
+}
+
+/// A version, two counts, and an offset for every tensor of every subgraph. -1 leaves a tensor to the runtime.
+fn memory_plan(plan: &[Option<u32>], subgraphs: usize, tensors: usize) -> Bytes {
+    let offsets = (0..tensors).map(|tensor| plan.get(tensor).copied().flatten().map_or(-1, u32::cast_signed));
+    [0, int32(subgraphs), int32(tensors)].into_iter().chain(offsets).flat_map(i32::to_le_bytes).collect()
+}
