@@ -76,7 +76,7 @@ impl Job<'_> {
         let (module, accuracy) = match device.quantization {
             Some(_) => {
                 let (module, accuracy) = quantize(module, device, self.request, self.progress)?;
-                (device::place(module, device)?, accuracy)
+                (device::place(legalize(module, device)?, device)?, accuracy)
             }
             None => (module, None),
         };

@@ -41,6 +41,8 @@ pub(crate) struct Extras {
     pub appended: Vec<(String, Bytes)>,
     /// The source kept its weights in float16.
     pub half_weights: bool,
+    /// The source kept its weights without their zeros.
+    pub sparse_weights: bool,
 }
 
 impl Module {

@@ -55,6 +55,7 @@ impl Artifact {
     }
 
     /// A copy of the whole file.
+    #[cfg(test)]
     pub fn to_bytes(&self) -> Bytes {
         self.pieces.concat().into()
     }

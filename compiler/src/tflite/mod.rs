@@ -8,16 +8,37 @@ mod operator;
 mod options;
 pub(crate) mod schema;
 mod select;
-mod sparse;
+mod storage;
 mod subgraph;
 mod tables;
 mod version;
 
+use std::{fs::File, path::Path};
+
+use self::artifact::Artifact;
 pub(crate) use self::{
-    artifact::Artifact,
     builtin::Builtin,
     model::serialize,
     options::{Field, Options, Passthrough, PrivateTensor},
-    select::{builtin_of, padding_of},
-    version::{oldest_runtime, version_of},
+    select::{builtin_of, operator_name, padding_of},
+    subgraph::leading_operators,
+    version::{oldest_runtime, runtime_of, version_of},
 };
+use crate::{
+    Device, Result,
+    error::{ensure, error},
+    ir::Module,
+    report,
+};
+
+/// Writes a legalized module. `plan` is the arena offset of each value of the first signature's graph.
+pub(crate) fn write(module: &Module, device: &Device, plan: Option<&[Option<u32>]>, path: &Path) -> Result<report::Artifact> {
+    let artifact = serialize(module, plan)?;
+    let needed = artifact.min_runtime;
+    if let Some(runtime) = runtime_of(device) {
+        ensure!(needed <= runtime, UnsupportedOps, "the model needs runtime {needed}, not {runtime}: raise --runtime-version");
+    }
+    let digest = File::create(path).and_then(|file| artifact.write_to(file));
+    let digest = digest.map_err(|cause| error!(PublishFailed, "can't write {}: {cause}", path.display()))?;
+    Ok(report::Artifact { digest: format!("sha256:{digest}"), size: artifact.size() as u64 })
+}

@@ -46,7 +46,7 @@ pub(crate) fn serialize(module: &Module, plan: Option<&[Option<u32>]>) -> Result
     let (mut subgraphs, mut tensor_count, mut next_body) = (Vec::new(), 0, module.signatures.len());
     for (index, graph) in graphs.into_iter().enumerate() {
         let signature = module.signatures.get(index);
-        let mut subgraph = Subgraph::new(&mut writer, graph, signature)?;
+        let mut subgraph = Subgraph::new(&mut writer, graph, signature, &module.extras)?;
         if let (Some(_), Some(initializer)) = (signature, initializer_index) {
             subgraph.call_once(initializer);
         }
@@ -127,7 +127,9 @@ impl Writer {
 fn min_runtime(module: &Module, graphs: &[&Graph]) -> RuntimeVersion {
     let nodes = graphs.iter().flat_map(|graph| graph.nodes().filter_map(|node| oldest_runtime(graph, node)));
     let variables = module.variables.first().and(Builtin::VarHandle.since(1));
-    nodes.chain(variables).max().unwrap_or(FIRST_RUNTIME)
+    let half = module.extras.half_weights.then_some(Builtin::Dequantize.since(3)).flatten();
+    let sparse = module.extras.sparse_weights.then_some(Builtin::Densify.since(1)).flatten();
+    nodes.chain(variables).chain(half).chain(sparse).max().unwrap_or(FIRST_RUNTIME)
 }
 
 /// The graph that gives the variables their first values, if there are any.

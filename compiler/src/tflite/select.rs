@@ -99,6 +99,11 @@ pub(crate) fn builtin_of(graph: &Graph, node: &Node) -> Option<Builtin> {
     })
 }
 
+/// The builtin's name, or the op's own where it has none.
+pub(crate) fn operator_name(graph: &Graph, node: &Node) -> &'static str {
+    builtin_of(graph, node).map_or_else(|| node.op.name(), Builtin::name)
+}
+
 fn unary(kind: Unary) -> Option<Builtin> {
     Some(match kind {
         Unary::Abs => Builtin::Abs,

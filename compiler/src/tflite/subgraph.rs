@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use half::f16;
 use itertools::Itertools;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::{
     Builtin, Field, Options, PrivateTensor, builtin_of,
@@ -13,14 +13,14 @@ use super::{
     operator::{Operand, operator_of, signature_of},
     options::{int32, options},
     schema::{self, blockwise, operator, quantization, subgraph, tensor, type_code},
-    sparse,
+    storage::{Storage, compress, halved, packed, storage_of},
     tables::{Offset, Slot},
     version_of,
 };
 use crate::{
     Result,
     error::{ensure, error},
-    ir::{DType, Granularity, Graph, Node, Op, OpaqueCode, Quant, Shape, Signature, Tensor, Type, Value, VariableId},
+    ir::{Extras, Granularity, Graph, Module, Node, Op, OpaqueCode, Quant, Shape, Signature, Tensor, Type, Value, VariableId},
 };
 
 /// A graph's values are its first tensors, by [`Value::index`]. The tensors that operators add come after them.
@@ -35,7 +35,7 @@ pub(super) struct Subgraph<'a> {
 
 impl<'a> Subgraph<'a> {
     /// A signature names the tensors of its inputs and outputs. Other tensors take their node's name.
-    pub fn new(writer: &'a mut Writer, graph: &'a Graph, signature: Option<&Signature>) -> Result<Self> {
+    pub fn new(writer: &'a mut Writer, graph: &'a Graph, signature: Option<&Signature>, extras: &Extras) -> Result<Self> {
         let mut this = Self {
             writer,
             graph,
@@ -48,23 +48,19 @@ impl<'a> Subgraph<'a> {
             graph.outputs().iter().zip(&signature.outputs).chain(graph.inputs().iter().zip(&signature.inputs))
         });
         let names: FxHashMap<_, _> = interface.map(|(&value, name)| (value, name.as_str())).collect();
-        let densifiers = graph.nodes().filter(|node| builtin_of(graph, node) == Some(Builtin::Densify));
-        let sparse: FxHashSet<Value> = densifiers.flat_map(|node| node.inputs.iter().copied()).collect();
+        let storage = storage_of(graph, extras);
         for value in graph.values() {
             let name = names.get(&value).copied().or(graph.producer(value).map(|node| &*node.name));
-            let mut fields = vec![(tensor::NAME, name.map(|name| this.writer.tables.text(name)).into())];
-            match graph.as_constant(value) {
-                Some(data) if sparse.contains(&value) => {
-                    let (sparsity, kept) = sparse::compress(&mut this.writer.tables, data);
-                    fields.extend([(tensor::SPARSITY, sparsity.into()), this.buffer(kept)]);
-                }
-                Some(data) => fields.push(this.buffer(packed(data))),
-                None => {}
-            }
             let ty = graph.ty(value);
             // Kernels count elements in an int32.
             let fits = ty.shape.nominal().iter().product::<usize>() <= i32::MAX as usize;
             ensure!(fits, UnsupportedOps, "{:?} is {ty}, and a tensor can have 2^31 elements", name.unwrap_or("an input"));
+            let mut fields = vec![(tensor::NAME, name.map(|name| this.writer.tables.text(name)).into())];
+            match (graph.as_constant(value), storage.get(&value)) {
+                (Some(data), None) => fields.push(this.buffer(packed(data))),
+                (Some(data), Some(&storage)) => this.add_unpacking(data, storage, int32(value.index())),
+                (None, _) => {}
+            }
             this.tensors[value.index()] = this.describe(ty, fields);
         }
         Ok(this)
@@ -78,11 +74,7 @@ impl<'a> Subgraph<'a> {
     /// `next_body` is the subgraph of the next control-flow body.
     pub fn add_nodes(&mut self, next_body: &mut usize) -> Result<()> {
         let graph = self.graph;
-        let variables = graph.nodes().filter_map(|node| match node.op {
-            Op::ReadVariable(id, _) | Op::WriteVariable(id) => Some(id),
-            _ => None,
-        });
-        variables.unique().for_each(|id| self.add_handle(id));
+        variables_of(graph).for_each(|id| self.add_handle(id));
         for node in graph.nodes().filter(|node| !matches!(node.op, Op::Constant(_))) {
             self.add_node(node, *next_body).map_err(|e| e.within(format_args!("{} {:?}", node.op.name(), node.name)))?;
             *next_body += node.op.bodies().count();
@@ -101,6 +93,28 @@ impl<'a> Subgraph<'a> {
             (subgraph::NAME, tables.text(name).into()),
         ];
         (tables.table(&fields), self.tensors.len())
+    }
+
+    /// Stores a float constant compactly, and adds the operators that expand it into the tensor `result`.
+    fn add_unpacking(&mut self, data: &Tensor, storage: Storage, result: i32) {
+        let stored = if storage.half { halved(data) } else { data.clone() };
+        let ty = Type::new(stored.dtype(), Shape::of(stored.dims()));
+        let fields = if storage.sparse {
+            let (sparsity, kept) = compress(&mut self.writer.tables, &stored);
+            vec![(tensor::SPARSITY, sparsity.into()), self.buffer(kept)]
+        } else {
+            vec![self.buffer(stored.bytes().clone())]
+        };
+        let mut input = self.add_tensor(&ty, fields);
+        if storage.sparse {
+            let dense = if storage.half { self.add_tensor(&ty, Vec::new()) } else { result };
+            self.builtin(Builtin::Densify, &Options::default(), &[input], &[dense]);
+            input = dense;
+        }
+        if storage.half {
+            let code = OpaqueCode::Builtin { code: Builtin::Dequantize.code(), version: 3 };
+            self.operator(code, &Options::default(), &[input], &[result], &[]);
+        }
     }
 
     fn add_handle(&mut self, id: VariableId) {
@@ -167,8 +181,7 @@ impl<'a> Subgraph<'a> {
             return known;
         }
         let fields = vec![self.buffer(data.bytes().clone())];
-        let tensor = self.describe(&Type::new(data.dtype(), Shape::of(data.dims())), fields);
-        let index = self.push(tensor);
+        let index = self.add_tensor(&Type::new(data.dtype(), Shape::of(data.dims())), fields);
         *self.attributes.entry(data).or_insert(index)
     }
 
@@ -181,6 +194,11 @@ impl<'a> Subgraph<'a> {
             (tensor::QUANTIZATION, quant.map(|quant| self.quantization(&quant, &[])).into()),
         ];
         let tensor = self.writer.tables.table(&fields);
+        self.push(tensor)
+    }
+
+    fn add_tensor(&mut self, ty: &Type, fields: Vec<(u16, Slot)>) -> i32 {
+        let tensor = self.describe(ty, fields);
         self.push(tensor)
     }
 
@@ -242,8 +260,19 @@ fn indices(values: &[Value]) -> Vec<i32> {
     values.iter().map(|value| int32(value.index())).collect()
 }
 
-/// Two int4 elements share a byte, the first in its low half.
-fn packed(data: &Tensor) -> Bytes {
-    let pair = |pair: &[u8]| pair[0] & 0xf | pair.get(1).map_or(0, |high| high << 4);
-    if data.dtype() == DType::I4 { data.bytes().chunks(2).map(pair).collect() } else { data.bytes().clone() }
+fn variables_of(graph: &Graph) -> impl Iterator<Item = VariableId> {
+    let accessed = graph.nodes().filter_map(|node| match node.op {
+        Op::ReadVariable(id, _) | Op::WriteVariable(id) => Some(id),
+        _ => None,
+    });
+    accessed.unique()
+}
+
+/// How many operators precede the first node of [`Module::all_graphs`]`[index]`: those that expand weights and set up
+/// variables.
+pub(crate) fn leading_operators(module: &Module, index: usize, graph: &Graph) -> usize {
+    let storage = storage_of(graph, &module.extras).into_values();
+    let unpacking: usize = storage.map(|it| usize::from(it.half) + usize::from(it.sparse)).sum();
+    let initializes = index < module.signatures.len() && !module.variables.is_empty();
+    unpacking + usize::from(initializes) + variables_of(graph).count()
 }

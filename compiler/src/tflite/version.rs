@@ -2,12 +2,18 @@
 
 use super::{Builtin, builtin_of};
 use crate::{
+    Device,
     ir::{Activation, DType, Granularity, Graph, Node, Op, OpaqueCode},
     request::RuntimeVersion,
 };
 
 /// Scales per block came without a new operator version.
 const BLOCKWISE_SINCE: RuntimeVersion = RuntimeVersion { major: 2, minor: 20 };
+
+/// The oldest runtime that must load a device's artifact.
+pub(crate) fn runtime_of(device: &Device) -> Option<RuntimeVersion> {
+    device.runtime_version.or(device.profile.runtime_version)
+}
 
 /// The oldest runtime that runs this node. `None` for a constant, and for what is newer than our tables.
 pub(crate) fn oldest_runtime(graph: &Graph, node: &Node) -> Option<RuntimeVersion> {
