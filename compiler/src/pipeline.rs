@@ -9,7 +9,7 @@ use crate::{
     error::{ensure, error},
     import::import,
     ir::Module,
-    legalize::legalize,
+    legalize::{legalize, legalize_before_quantizing},
     passes,
     quantize::quantize,
     report::{self, Build, DeviceReport},
@@ -70,7 +70,7 @@ impl Job<'_> {
     fn build(&self, module: Module, device: &Device) -> Result<DeviceReport> {
         self.progress.update(&format!("compiling for {}", device.name), 0, 0);
         let module = passes::specialise(module, device)?;
-        let module = legalize(module, device)?;
+        let module = legalize_before_quantizing(module, device)?;
         // Placed before quantizing too, so that what a processor's rewrites add is quantized with the rest.
         let module = device::place(module, device)?;
         let (module, accuracy) = match device.quantization {

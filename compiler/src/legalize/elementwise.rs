@@ -31,7 +31,11 @@ pub(super) fn legalize(b: &mut Builder, node: &Node, target: Target) -> Rewrite 
         }
         Op::Softmax { axis } | Op::LogSoftmax { axis } if axis + 1 != b.rank(x) => {
             let last = b.rank(x) - 1;
-            let op = if let Op::Softmax { .. } = node.op { Op::Softmax { axis: last } } else { Op::LogSoftmax { axis: last } };
+            let op = if let Op::Softmax { .. } = node.op {
+                Op::Softmax { axis: last }
+            } else {
+                Op::LogSoftmax { axis: last }
+            };
             let moved = b.move_axis(x, axis, last)?;
             let result = redo(b, node, op, &[moved])?;
             b.move_axis(result, last, axis)?
@@ -107,7 +111,9 @@ fn fake_quant(b: &mut Builder, x: Value, quant: &Quant, range: [i32; 2], roundin
     let shape = b.shape(x).clone();
     let (x, dims) = match quant.granularity {
         Granularity::Tensor => (x, Vec::new()),
-        Granularity::Axis(axis) => (x, (axis..shape.rank()).map(|at| if at == axis { quant.scales.len() } else { 1 }).collect()),
+        Granularity::Axis(axis) => {
+            (x, (axis..shape.rank()).map(|at| if at == axis { quant.scales.len() } else { 1 }).collect())
+        }
         Granularity::Block(size) => (b.reshape_fixed(x, &[quant.scales.len(), size])?, vec![quant.scales.len(), 1]),
     };
     let scale = b.constant(Tensor::new(&dims, quant.scales.clone()));

@@ -14,11 +14,14 @@ pub(super) const MAX_RANK: usize = 5;
 
 /// This runtime, or the newest, runs the node as it is.
 pub(crate) fn has_kernel(graph: &Graph, node: &Node, runtime: Option<RuntimeVersion>) -> bool {
-    let is_old_enough = runtime.is_none_or(|runtime| oldest_runtime(graph, node).is_some_and(|needed| needed <= runtime));
+    let is_old_enough =
+        runtime.is_none_or(|runtime| oldest_runtime(graph, node).is_some_and(|needed| needed <= runtime));
     match &node.op {
         Op::Constant(_) => true,
         Op::Opaque(opaque) => matches!(opaque.code, OpaqueCode::Custom(_)) || is_old_enough,
-        _ => builtin_of(graph, node).is_some() && takes_types(graph, node) && takes_shapes(graph, node) && is_old_enough,
+        _ => {
+            builtin_of(graph, node).is_some() && takes_types(graph, node) && takes_shapes(graph, node) && is_old_enough
+        }
     }
 }
 
@@ -36,7 +39,9 @@ fn takes_shapes(graph: &Graph, node: &Node) -> bool {
         }
         Op::Transpose(_) => rank() <= MAX_RANK + 1,
         Op::Broadcast(_) | Op::Reverse { .. } | Op::DynamicUpdateSlice => rank() <= 8,
-        Op::SpaceToBatch { block, .. } | Op::BatchToSpace { block, .. } => block.len() <= 2 && block.len() + 2 == rank(),
+        Op::SpaceToBatch { block, .. } | Op::BatchToSpace { block, .. } => {
+            block.len() <= 2 && block.len() + 2 == rank()
+        }
         _ => true,
     }
 }
@@ -96,7 +101,9 @@ fn takes_quantized(graph: &Graph, node: &Node, op: &Op, dtype: DType) -> bool {
     let dtypes: &[DType] = match builtin {
         B::Abs | B::Exp | B::Log | B::Sqrt | B::Rsqrt | B::BatchMatmul | B::ReduceProd => &[I8, I16],
         B::Elu | B::SquaredDifference | B::DynamicUpdateSlice => &[I8],
-        B::ReluN1To1 | B::Relu0To1 | B::HardSwish | B::Gelu | B::LogSoftmax | B::Prelu | B::ArgMax | B::ArgMin => &[I8, U8],
+        B::ReluN1To1 | B::Relu0To1 | B::HardSwish | B::Gelu | B::LogSoftmax | B::Prelu | B::ArgMax | B::ArgMin => {
+            &[I8, U8]
+        }
         B::NotEqual | B::LessEqual | B::Greater | B::Tile | B::DepthToSpace | B::SpaceToDepth => &[I8, U8],
         B::Relu | B::Relu6 | B::LeakyRelu | B::Tanh | B::Logistic | B::Softmax => &[I8, U8, I16],
         B::Add | B::Sub | B::Mul | B::Minimum | B::Maximum | B::Equal | B::Less | B::GreaterEqual => &[I8, U8, I16],

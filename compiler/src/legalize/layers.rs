@@ -43,7 +43,9 @@ pub(super) fn legalize(b: &mut Builder, node: &Node, target: Target) -> Rewrite 
             ungrouped(b, node, Op::Conv { window, groups: 1, activation }, groups)?
         }
         Op::TransposeConv { .. } if !pads_itself(b) => cropped_transpose_conv(b, node)?,
-        Op::TransposeConv { activation, .. } if activation != Activation::None && !target.has(Builtin::TransposeConv, 4) => {
+        Op::TransposeConv { activation, .. }
+            if activation != Activation::None && !target.has(Builtin::TransposeConv, 4) =>
+        {
             let plain = node.op.with_activation(Activation::None).unwrap_or_else(|| node.op.clone());
             let result = redo(b, node, plain, &node.inputs)?;
             activate(b, result, activation)?
@@ -125,7 +127,10 @@ fn cropped_transpose_conv(b: &mut Builder, node: &Node) -> Result<Value> {
     let x = b.pad(node.inputs[0], &[[0, 0], [0, below], [0, right], [0, 0]], None)?;
     let op = Op::TransposeConv { strides, offset: [0, 0], size: full, activation };
     let result = redo(b, node, op, &with_first(node, x))?;
-    b.op(Op::Slice(vec![Span::Whole, Span::run(offset[0], size[0]), Span::run(offset[1], size[1]), Span::Whole]), &[result])
+    b.op(
+        Op::Slice(vec![Span::Whole, Span::run(offset[0], size[0]), Span::run(offset[1], size[1]), Span::Whole]),
+        &[result],
+    )
 }
 
 /// Old runtimes take float activations with a scale per channel in a convolution, but not in a fully connected layer.
@@ -180,7 +185,13 @@ fn lowest(b: &mut Builder, x: Value) -> Result<Value> {
 }
 
 /// Averages with the padding's zeros, then scales each result by how many of its taps were real.
-fn average_pool(b: &mut Builder, node: &Node, size: [usize; 2], window: Window, activation: Activation) -> Result<Value> {
+fn average_pool(
+    b: &mut Builder,
+    node: &Node,
+    size: [usize; 2],
+    window: Window,
+    activation: Activation,
+) -> Result<Value> {
     const MAX_FACTORS: usize = 1 << 24;
     let (image, result) = (fixed_image(b, node)?, b.shape(node.outputs[0]).nominal());
     let (taps, places) = (size[0] * size[1], result[1] * result[2]);

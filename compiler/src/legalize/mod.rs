@@ -21,7 +21,7 @@ use crate::{
     error::refuse,
     import::Unsupported,
     ir::{Builder, Graph, Module, Node, Op, Rewrite, Value},
-    request::RuntimeVersion,
+    request::{Mode, RuntimeVersion},
     tflite::{self, Builtin, oldest_runtime, operator_name},
 };
 
@@ -38,27 +38,39 @@ const RULES: &[fn(&mut Builder, &Node, Target) -> Rewrite] = &[
     retype::legalize,
 ];
 
-/// The oldest runtime to support, if there is one.
-#[derive(Clone, Copy)]
-struct Target(Option<RuntimeVersion>);
+#[derive(Clone, Copy, Default)]
+struct Target {
+    /// The oldest one to support.
+    runtime: Option<RuntimeVersion>,
+    keeps_trained_ranges: bool,
+}
 
 impl Target {
     fn has(self, builtin: Builtin, version: i32) -> bool {
-        self.is_at_least(builtin.since(version))
+        self.runtime.zip(builtin.since(version)).is_none_or(|(runtime, release)| runtime >= release)
     }
 
-    fn is_at_least(self, release: Option<RuntimeVersion>) -> bool {
-        self.0.zip(release).is_none_or(|(runtime, release)| runtime >= release)
+    fn leaves_alone(self, op: &Op) -> bool {
+        match op {
+            Op::FakeQuant { quant, .. } => self.keeps_trained_ranges && quant.scales.len() == 1,
+            _ => matches!(op, Op::Constant(_)),
+        }
     }
 }
 
 /// A legal module stays as it is.
 pub(crate) fn legalize(module: Module, device: &Device) -> Result<Module> {
-    legalize_for(module, tflite::runtime_of(device))
+    legalize_for(module, Target { runtime: tflite::runtime_of(device), keeps_trained_ranges: false })
 }
 
-pub(crate) fn legalize_for(module: Module, runtime: Option<RuntimeVersion>) -> Result<Module> {
-    let target = Target(runtime);
+/// Leaves the fake quantization from which an integer build takes its scales.
+pub(crate) fn legalize_before_quantizing(module: Module, device: &Device) -> Result<Module> {
+    let keeps_trained_ranges =
+        device.quantization.as_ref().is_some_and(|it| matches!(it.mode, Mode::Int8 | Mode::Int16x8));
+    legalize_for(module, Target { runtime: tflite::runtime_of(device), keeps_trained_ranges })
+}
+
+fn legalize_for(module: Module, target: Target) -> Result<Module> {
     let module = module.map_all_graphs(|graph| settle(graph, target))?.map_graphs(|graph| own_outputs(graph, false))?;
     check(&module, target).map(|()| module)
 }
@@ -67,7 +79,7 @@ fn settle(mut graph: Graph, target: Target) -> Result<Graph> {
     for _ in 0..MAX_ROUNDS {
         let mut changed = false;
         graph = graph.rewrite(|b, node| {
-            if matches!(node.op, Op::Constant(_) | Op::Opaque(_)) {
+            if target.leaves_alone(&node.op) || matches!(node.op, Op::Opaque(_)) {
                 return Ok(None);
             }
             let results = RULES.iter().find_map(|rule| rule(b, node, target).transpose()).transpose()?;
@@ -124,12 +136,12 @@ fn copy(b: &mut Builder, x: Value) -> Result<Value> {
 fn check(module: &Module, target: Target) -> Result<()> {
     let mut unsupported = Unsupported::default();
     for graph in module.all_graphs() {
-        for node in graph.nodes().filter(|node| !matches!(node.op, Op::Constant(_))) {
+        for node in graph.nodes().filter(|node| !target.leaves_alone(&node.op)) {
             let name = operator_name(graph, node);
             if !has_kernel(graph, node, None) {
                 let types: Vec<_> = node.inputs.iter().map(|&input| graph.ty(input).to_string()).collect();
                 unsupported.add(format!("{name} (TFLite has no kernel for {})", types.join(", ")), &*node.name);
-            } else if let Some(runtime) = target.0.filter(|_| !has_kernel(graph, node, target.0)) {
+            } else if let Some(runtime) = target.runtime.filter(|_| !has_kernel(graph, node, target.runtime)) {
                 let needed = oldest_runtime(graph, node).map_or("a later one".into(), |it| it.to_string());
                 let why = format!("{name} (runtime {runtime} lacks it: set --runtime-version to {needed})");
                 unsupported.add(why, &*node.name);

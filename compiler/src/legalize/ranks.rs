@@ -54,7 +54,8 @@ pub(super) fn legalize(b: &mut Builder, node: &Node, target: Target) -> Rewrite 
         }
         Op::BatchToSpace { block, crops } if block.len() > 2 || block.len() + 2 != rank => {
             let (input, count) = (b.shape(x).clone(), block.len());
-            let dims = [&Shape::of(block)[..], &shape[..1], &input[1..=count], &[product(&input[count + 1..])]].concat();
+            let dims =
+                [&Shape::of(block)[..], &shape[..1], &input[1..=count], &[product(&input[count + 1..])]].concat();
             let x = b.reshape(x, &dims)?;
             let x = b.transpose(x, &crate::ir::inverse(&space_to_batch_order(count)))?;
             let spatial = block.iter().zip(&input[1..]).map(|(&side, blocks)| blocks.times(Dim::Fixed(side)));
@@ -77,7 +78,12 @@ fn space_to_batch_order(axes: usize) -> Dims {
 }
 
 /// Applies an op to the middle axis of `[before, axis, after]`.
-fn along(b: &mut Builder, x: Value, axis: usize, op: impl FnOnce(&mut Builder, Value) -> Result<Value>) -> Result<Value> {
+fn along(
+    b: &mut Builder,
+    x: Value,
+    axis: usize,
+    op: impl FnOnce(&mut Builder, Value) -> Result<Value>,
+) -> Result<Value> {
     let shape = b.shape(x).clone();
     let x = b.reshape(x, &[product(&shape[..axis]), shape[axis], product(&shape[axis + 1..])])?;
     let result = op(b, x)?;
@@ -98,11 +104,13 @@ pub(super) fn stretch(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
 
 /// Merges neighbouring axes over which the same operands broadcast. If too many remain, nothing broadcasts any more.
 fn elementwise(b: &mut Builder, node: &Node, shape: &Shape) -> Result<Value> {
-    let dim = |x: Value, axis: usize| (axis + b.rank(x)).checked_sub(shape.rank()).map_or(Dim::ONE, |at| b.shape(x)[at]);
+    let dim =
+        |x: Value, axis: usize| (axis + b.rank(x)).checked_sub(shape.rank()).map_or(Dim::ONE, |at| b.shape(x)[at]);
     let axes = (0..shape.rank()).filter(|&axis| shape[axis] != Dim::ONE);
     let runs = axes.chunk_by(|&axis| node.inputs.iter().map(|&x| dim(x, axis) == Dim::ONE).collect_vec());
     let runs = runs.into_iter().map(|(_, run)| run.collect_vec()).collect_vec();
-    let merged = |x: Value| runs.iter().map(|run| run.iter().map(|&axis| dim(x, axis)).fold(Dim::ONE, Dim::times)).collect();
+    let merged =
+        |x: Value| runs.iter().map(|run| run.iter().map(|&axis| dim(x, axis)).fold(Dim::ONE, Dim::times)).collect();
     let shapes: Vec<Shape> = node.inputs.iter().map(|&x| merged(x)).collect();
     let merges = runs.len() <= BROADCAST_RANK && shape.free_dims() <= 1;
     let operands = node.inputs.iter().zip(shapes).map(|(&x, dims)| match merges {
@@ -126,7 +134,8 @@ fn transpose(b: &mut Builder, x: Value, order: &[usize], limit: usize) -> Result
         }
     }
     let sources = runs.iter().sorted().collect_vec();
-    let mut dims = sources.iter().map(|run| run.iter().map(|&at| shape[kept[at]]).fold(Dim::ONE, Dim::times)).collect_vec();
+    let mut dims =
+        sources.iter().map(|run| run.iter().map(|&at| shape[kept[at]]).fold(Dim::ONE, Dim::times)).collect_vec();
     let merged: Dims = runs.iter().filter_map(|run| sources.iter().position(|source| *source == run)).collect();
     if merged.len() <= limit {
         let x = b.reshape(x, &dims)?;

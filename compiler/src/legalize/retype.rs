@@ -11,7 +11,7 @@ use crate::{
 
 pub(super) fn legalize(b: &mut Builder, node: &Node, target: Target) -> Rewrite {
     let converts = matches!(node.op, Op::Quantize | Op::Dequantize | Op::Cast(_));
-    if converts || node.op.bodies().next().is_some() || node.op.is_stateful() || has_kernel(b, node, target.0) {
+    if converts || node.op.bodies().next().is_some() || node.op.is_stateful() || has_kernel(b, node, target.runtime) {
         return Ok(None);
     }
     if b.is_quantized(node) {

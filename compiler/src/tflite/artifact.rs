@@ -63,8 +63,9 @@ impl Artifact {
 
 /// A zip archive that begins `start` bytes into its file. Apps read its members in place, so none is compressed.
 fn archive(files: &[(String, Bytes)], start: u64) -> zip::result::ZipResult<Bytes> {
-    let options =
-        SimpleFileOptions::default().compression_method(CompressionMethod::Stored).last_modified_time(DateTime::default());
+    let options = SimpleFileOptions::default()
+        .compression_method(CompressionMethod::Stored)
+        .last_modified_time(DateTime::default());
     let mut zip = ZipWriter::new(Tail { start, bytes: Cursor::default() });
     for (name, contents) in files {
         zip.start_file(name, options)?;

@@ -32,11 +32,20 @@ use crate::{
 };
 
 /// Writes a legalized module. `plan` is the arena offset of each value of the first signature's graph.
-pub(crate) fn write(module: &Module, device: &Device, plan: Option<&[Option<u32>]>, path: &Path) -> Result<report::Artifact> {
+pub(crate) fn write(
+    module: &Module,
+    device: &Device,
+    plan: Option<&[Option<u32>]>,
+    path: &Path,
+) -> Result<report::Artifact> {
     let artifact = serialize(module, plan)?;
     let needed = artifact.min_runtime;
     if let Some(runtime) = runtime_of(device) {
-        ensure!(needed <= runtime, UnsupportedOps, "the model needs runtime {needed}, not {runtime}: raise --runtime-version");
+        ensure!(
+            needed <= runtime,
+            UnsupportedOps,
+            "the model needs runtime {needed}, not {runtime}: raise --runtime-version"
+        );
     }
     let digest = File::create(path).and_then(|file| artifact.write_to(file));
     let digest = digest.map_err(|cause| error!(PublishFailed, "can't write {}: {cause}", path.display()))?;

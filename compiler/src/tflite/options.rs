@@ -100,7 +100,9 @@ impl Passthrough {
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         match bytes {
             [] => Ok(Self::default()),
-            _ => serde_json::from_slice(bytes).map_err(|e| error!(InvalidModel, "a builtin's options are invalid: {e}")),
+            _ => {
+                serde_json::from_slice(bytes).map_err(|e| error!(InvalidModel, "a builtin's options are invalid: {e}"))
+            }
         }
     }
 }

@@ -99,9 +99,9 @@ pub(crate) fn builtin_of(graph: &Graph, node: &Node) -> Option<Builtin> {
     })
 }
 
-/// The builtin's name, or the op's own where it has none.
-pub(crate) fn operator_name(graph: &Graph, node: &Node) -> &'static str {
-    builtin_of(graph, node).map_or_else(|| node.op.name(), Builtin::name)
+/// The builtin's or custom op's name, or the IR's where there is none.
+pub(crate) fn operator_name(graph: &Graph, node: &Node) -> String {
+    builtin_of(graph, node).filter(|&it| it != Builtin::Custom).map_or_else(|| node.op.name(), |it| it.name().into())
 }
 
 fn unary(kind: Unary) -> Option<Builtin> {

@@ -69,7 +69,8 @@ pub(super) fn compress(tables: &mut Tables, tensor: &Tensor) -> (Offset, Bytes) 
 
     let dense = |&size| tables.table(&[(dimension::DENSE_SIZE, Slot::index(size))]);
     let mut dimensions: Vec<_> = rows.iter().map(dense).collect();
-    let ((segments_kind, segments), (indices_kind, indices)) = (narrowest(tables, &segments), narrowest(tables, &indices));
+    let ((segments_kind, segments), (indices_kind, indices)) =
+        (narrowest(tables, &segments), narrowest(tables, &indices));
     dimensions.push(tables.table(&[
         (dimension::IS_SPARSE, Slot::Byte(1)),
         (dimension::SEGMENTS_KIND, segments_kind),

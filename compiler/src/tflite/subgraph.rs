@@ -20,7 +20,10 @@ use super::{
 use crate::{
     Result,
     error::{ensure, error},
-    ir::{Extras, Granularity, Graph, Module, Node, Op, OpaqueCode, Quant, Shape, Signature, Tensor, Type, Value, VariableId},
+    ir::{
+        Extras, Granularity, Graph, Module, Node, Op, OpaqueCode, Quant, Shape, Signature, Tensor, Type, Value,
+        VariableId,
+    },
 };
 
 /// A graph's values are its first tensors, by [`Value::index`]. The tensors that operators add come after them.
@@ -35,7 +38,12 @@ pub(super) struct Subgraph<'a> {
 
 impl<'a> Subgraph<'a> {
     /// A signature names the tensors of its inputs and outputs. Other tensors take their node's name.
-    pub fn new(writer: &'a mut Writer, graph: &'a Graph, signature: Option<&Signature>, extras: &Extras) -> Result<Self> {
+    pub fn new(
+        writer: &'a mut Writer,
+        graph: &'a Graph,
+        signature: Option<&Signature>,
+        extras: &Extras,
+    ) -> Result<Self> {
         let mut this = Self {
             writer,
             graph,
@@ -54,7 +62,12 @@ impl<'a> Subgraph<'a> {
             let ty = graph.ty(value);
             // Kernels count elements in an int32.
             let fits = ty.shape.nominal().iter().product::<usize>() <= i32::MAX as usize;
-            ensure!(fits, UnsupportedOps, "{:?} is {ty}, and a tensor can have 2^31 elements", name.unwrap_or("an input"));
+            ensure!(
+                fits,
+                UnsupportedOps,
+                "{:?} is {ty}, and a tensor can have 2^31 elements",
+                name.unwrap_or("an input")
+            );
             let mut fields = vec![(tensor::NAME, name.map(|name| this.writer.tables.text(name)).into())];
             match (graph.as_constant(value), storage.get(&value)) {
                 (Some(data), None) => fields.push(this.buffer(packed(data))),
@@ -76,7 +89,8 @@ impl<'a> Subgraph<'a> {
         let graph = self.graph;
         variables_of(graph).for_each(|id| self.add_handle(id));
         for node in graph.nodes().filter(|node| !matches!(node.op, Op::Constant(_))) {
-            self.add_node(node, *next_body).map_err(|e| e.within(format_args!("{} {:?}", node.op.name(), node.name)))?;
+            self.add_node(node, *next_body)
+                .map_err(|e| e.within(format_args!("{} {:?}", node.op.name(), node.name)))?;
             *next_body += node.op.bodies().count();
         }
         Ok(())
@@ -118,7 +132,8 @@ impl<'a> Subgraph<'a> {
     }
 
     fn add_handle(&mut self, id: VariableId) {
-        let fields = [(tensor::SHAPE, self.writer.tables.words(&[]).into()), (tensor::TYPE, Slot::Byte(schema::RESOURCE))];
+        let fields =
+            [(tensor::SHAPE, self.writer.tables.words(&[]).into()), (tensor::TYPE, Slot::Byte(schema::RESOURCE))];
         let handle = self.writer.tables.table(&fields);
         let handle = self.push(handle);
         let name = Field::Text(self.writer.variable_names[id.0].clone());
@@ -134,7 +149,8 @@ impl<'a> Subgraph<'a> {
                 (opaque.code.clone(), Some(&opaque.options).filter(|options| is_custom && !options.is_empty()))
             }
             _ => {
-                let builtin = builtin_of(self.graph, node).ok_or_else(|| error!(UnsupportedOps, "it has no builtin"))?;
+                let builtin =
+                    builtin_of(self.graph, node).ok_or_else(|| error!(UnsupportedOps, "it has no builtin"))?;
                 (OpaqueCode::Builtin { code: builtin.code(), version: version_of(self.graph, node) }, None)
             }
         };
@@ -252,7 +268,10 @@ impl<'a> Subgraph<'a> {
             (blockwise::ZERO_POINTS, Slot::Word(-1)),
             (blockwise::BLOCK_SIZE, Slot::index(size)),
         ]);
-        tables.table(&[(quantization::DETAILS_KIND, Slot::Byte(schema::BLOCKWISE)), (quantization::DETAILS, details.into())])
+        tables.table(&[
+            (quantization::DETAILS_KIND, Slot::Byte(schema::BLOCKWISE)),
+            (quantization::DETAILS, details.into()),
+        ])
     }
 }
 

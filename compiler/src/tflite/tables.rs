@@ -90,7 +90,7 @@ impl Tables {
         self.table(&[(field, Slot::Word((from_field_to_end + distance) as i32))])
     }
 
-    pub fn vector<T: Push>(&mut self, items: &[T]) -> Offset {
+    pub fn vector<T: Push<Output: 'static>>(&mut self, items: &[T]) -> Offset {
         let items = if self.has_room(size_of_val(items)) { items } else { &[] };
         self.builder.create_vector(items).as_union_value()
     }

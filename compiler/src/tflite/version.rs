@@ -123,12 +123,30 @@ pub(crate) fn version_of(graph: &Graph, node: &Node) -> i32 {
         (_, B::Dequantize) => highest(&[(i8, 2), (i16 || x == F16, 3), (per_axis(first), 5), (x == I4, 6)]),
         (
             _,
-            B::MaxPool2d | B::AveragePool2d | B::Softmax | B::Tanh | B::Logistic | B::Relu6 | B::Rsqrt | B::Mean
-            | B::ReduceMax | B::ReduceMin | B::MirrorPad | B::Less | B::GreaterEqual | B::TopkV2,
+            B::MaxPool2d
+            | B::AveragePool2d
+            | B::Softmax
+            | B::Tanh
+            | B::Logistic
+            | B::Relu6
+            | B::Rsqrt
+            | B::Mean
+            | B::ReduceMax
+            | B::ReduceMin
+            | B::MirrorPad
+            | B::Less
+            | B::GreaterEqual
+            | B::TopkV2,
         ) => highest(&[(i8, 2), (i16, 3)]),
         (
             _,
-            B::Sum | B::LogSoftmax | B::Greater | B::LessEqual | B::SquaredDifference | B::SplitV | B::SpaceToDepth
+            B::Sum
+            | B::LogSoftmax
+            | B::Greater
+            | B::LessEqual
+            | B::SquaredDifference
+            | B::SplitV
+            | B::SpaceToDepth
             | B::DepthToSpace,
         ) => highest(&[(i8, 2)]),
         _ => 1,
