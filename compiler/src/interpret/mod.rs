@@ -3,6 +3,7 @@
 //! [`evaluate`] runs one op, and a [`Program`] a whole graph. Kernels rely on what type inference has checked; what only
 //! the data tells, such as an index or a size, is checked here. Results are the same at any number of threads.
 
+mod disturbance;
 mod elementwise;
 mod image;
 mod indexing;

@@ -1,6 +1,6 @@
 //! Runs whole graphs.
 
-use super::{Few, evaluate, sizes::fits};
+use super::{Few, disturbance::Disturbance, evaluate, sizes::fits};
 use crate::{
     Result,
     error::{ensure, error},
@@ -22,11 +22,17 @@ pub(crate) type Observer<'a> = &'a mut dyn FnMut(Value, &Tensor);
 pub(crate) struct State {
     variables: Vec<Tensor>,
     steps: usize,
+    disturbance: Option<Disturbance>,
 }
 
 impl State {
     pub fn new(variables: &[Variable]) -> Self {
-        Self { variables: variables.iter().map(|variable| variable.initial.clone()).collect(), steps: 0 }
+        Self { variables: variables.iter().map(|variable| variable.initial.clone()).collect(), ..Self::default() }
+    }
+
+    /// Makes runs round as another correct program might, to show how much that changes their results.
+    pub fn disturbed(self, seed: u64) -> Self {
+        Self { disturbance: Some(Disturbance::new(seed)), ..self }
     }
 
     fn variable(&mut self, index: usize) -> Result<&mut Tensor> {
@@ -110,7 +116,12 @@ impl<'g> Program<'g> {
                     Vec::new()
                 }),
                 op @ (Op::If { .. } | Op::While { .. }) => run_bodies(op, &step.bodies, &operands, state),
-                _ => apply(graph, step.node, &operands),
+                op => apply(graph, step.node, &operands).map(|mut results| {
+                    if let Some(disturbance) = &mut state.disturbance {
+                        results.iter_mut().for_each(|result| disturbance.apply(op, result));
+                    }
+                    results
+                }),
             };
             drop(operands);
             for (&value, tensor) in step.node.outputs.iter().zip(results.map_err(placed)?) {

@@ -1,0 +1,117 @@
+//! The signal-to-noise ratio of a lossy build.
+
+use crate::{
+    interpret::evaluate,
+    ir::{DType, Dim, Graph, Op, Tensor, Type, Value},
+    report::Snr,
+};
+
+/// Stands for an exact result, and its negative for one that is not finite.
+const LIMIT_DB: f64 = 200.0;
+
+/// How far behind an output its concatenation may lie, in nodes, and how many parts it may have.
+const MAX_DEPTH: usize = 8;
+const MAX_PARTS: usize = 256;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Power {
+    signal: f64,
+    noise: f64,
+}
+
+impl Power {
+    pub fn of(reference: &[f64], actual: &[f64]) -> Self {
+        let mut power = Self::default();
+        reference.iter().zip(actual).for_each(|(&reference, &actual)| power.add(reference, actual));
+        power
+    }
+
+    fn add(&mut self, reference: f64, actual: f64) {
+        if reference.is_finite() {
+            self.signal += reference * reference;
+            self.noise += (actual - reference).powi(2);
+        }
+    }
+
+    pub fn decibels(self) -> f64 {
+        match self.noise {
+            0.0 => LIMIT_DB,
+            noise if noise.is_finite() => (10.0 * (self.signal / noise).log10()).clamp(-LIMIT_DB, LIMIT_DB),
+            _ => -LIMIT_DB,
+        }
+    }
+}
+
+/// Sums the signal and the noise of one output over samples. Where the output is a concatenation, each part also counts
+/// alone: a detector's boxes would otherwise hide the loss of its scores.
+pub(crate) struct Meter {
+    name: String,
+    whole: Power,
+    /// By element: an index into `parts`.
+    labels: Vec<i32>,
+    parts: Vec<(String, Power)>,
+}
+
+impl Meter {
+    pub fn new(name: &str, graph: &Graph, output: Value) -> Self {
+        let mut parts = Vec::new();
+        let labels = label(graph, output, 0, &mut parts).map(|labels| labels.values().into_owned());
+        let parts = parts.into_iter().map(|part| (format!("{name} (part from {part})"), Power::default())).collect();
+        Self { name: name.into(), whole: Power::default(), labels: labels.unwrap_or_default(), parts }
+    }
+
+    /// Takes one sample's reals.
+    pub fn add(&mut self, reference: &[f64], actual: &[f64]) {
+        let mut labels = self.labels.iter().cycle();
+        for (&reference, &actual) in reference.iter().zip(actual) {
+            self.whole.add(reference, actual);
+            if let Some((_, part)) = labels.next().and_then(|&label| self.parts.get_mut(label as usize)) {
+                part.add(reference, actual);
+            }
+        }
+    }
+
+    pub fn whole_db(&self) -> f64 {
+        self.whole.decibels()
+    }
+
+    /// The artifact gave NaN or infinity where the reference has a number.
+    pub fn overflowed(&self) -> bool {
+        !self.whole.noise.is_finite()
+    }
+
+    /// The output, then its parts. A part that was zero in every sample has no ratio.
+    pub fn ratios(&self) -> impl Iterator<Item = Snr> {
+        let parts = self.parts.iter().filter(|(_, power)| power.signal > 0.0).map(|(name, power)| (name, power));
+        let all = [(&self.name, &self.whole)].into_iter().chain(parts);
+        all.map(|(name, power)| Snr { name: name.clone(), snr_db: power.decibels() })
+    }
+}
+
+/// Tells which part each element of a value came from, by running the ops that arranged it on the parts' numbers.
+fn label(graph: &Graph, value: Value, depth: usize, parts: &mut Vec<String>) -> Option<Tensor> {
+    let node = graph.producer(value).filter(|_| depth < MAX_DEPTH)?;
+    let operands: Vec<Tensor> = match &node.op {
+        Op::Concat { .. } if parts.len() + node.inputs.len() <= MAX_PARTS => {
+            let whole_part = |part: Value, parts: &mut Vec<String>| {
+                parts.push(graph.producer(part).map_or("an input".into(), |node| node.name.to_string()));
+                Tensor::filled(DType::I32, &graph.shape(part).nominal(), (parts.len() - 1) as f64)
+            };
+            let labelled = |&part| label(graph, part, depth + 1, parts).unwrap_or_else(|| whole_part(part, parts));
+            node.inputs.iter().map(labelled).collect()
+        }
+        Op::Reshape(_) => {
+            let (labels, dims) = (label(graph, node.inputs[0], depth + 1, parts)?, graph.shape(value).nominal());
+            return (labels.len() == dims.iter().product::<usize>()).then(|| labels.reshaped(&dims));
+        }
+        Op::Cast(_) | Op::Quantize | Op::Dequantize | Op::FakeQuant { .. } => {
+            return label(graph, node.inputs[0], depth + 1, parts);
+        }
+        Op::Transpose(_) => vec![label(graph, node.inputs[0], depth + 1, parts)?],
+        _ => return None,
+    };
+    // With no dimension declared, the interpreter works them out from the operands and checks that they fit.
+    let open = Type::new(DType::I32, std::iter::repeat_n(Dim::Unknown, graph.rank(value)).collect());
+    let types = vec![&open; operands.len()];
+    evaluate(&node.op, &operands.iter().collect::<Vec<_>>(), &types, &[&open]).ok()?.pop()
+}
