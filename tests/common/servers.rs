@@ -1,0 +1,106 @@
+use std::{
+    fs,
+    net::TcpStream,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::{Process, eventually, free_port, tool};
+
+/// The registry's login, and the bucket's access key.
+pub const USER: &str = "tester";
+pub const PASSWORD: &str = "open-sesame";
+const PASSWORD_BCRYPT: &str = "$2b$04$abcdefghijklmnopqrstuuXcjcm5avyCiJoD2uS24xa2lb6fjMB3G";
+
+fn quietly(command: &mut Command) -> Process {
+    Process::start(command.stdout(Stdio::null()).stderr(Stdio::null()))
+}
+
+/// The CNCF registry, over plain HTTP, which demands a login.
+pub struct Registry {
+    /// `127.0.0.1:<port>`.
+    pub host: String,
+    _server: Process,
+    dir: TempDir,
+}
+
+impl Registry {
+    pub fn start() -> Self {
+        let (dir, host) = (TempDir::new().unwrap(), format!("127.0.0.1:{}", free_port()));
+        let path = |name| dir.path().join(name);
+        let config = json!({
+            "version": "0.1",
+            "storage": {"filesystem": {"rootdirectory": path("data")}},
+            "http": {"addr": host},
+            "auth": {"htpasswd": {"realm": "tests", "path": path("htpasswd")}},
+        });
+        fs::write(path("registry.yaml"), config.to_string()).unwrap();
+        fs::write(path("htpasswd"), format!("{USER}:{PASSWORD_BCRYPT}\n")).unwrap();
+        let logins = json!({"auths": {&host: {"username": USER, "password": PASSWORD}}});
+        fs::write(path("config.json"), logins.to_string()).unwrap();
+        let _server = quietly(Command::new("docker-registry").arg("serve").arg(path("registry.yaml")));
+        eventually("the registry", || TcpStream::connect(&host).ok());
+        Self { host, _server, dir }
+    }
+
+    /// A value for `DOCKER_CONFIG`. Its `config.json` also serves as a Secret's `.dockerconfigjson`.
+    pub fn docker_config(&self) -> PathBuf {
+        self.dir.path().into()
+    }
+
+    /// An independent client, logged in.
+    pub fn crane(&self) -> Command {
+        let mut command = tool("servers", "crane");
+        command.env("DOCKER_CONFIG", self.docker_config()).arg("--insecure");
+        command
+    }
+}
+
+/// SeaweedFS, which demands signed requests, with the empty bucket `models`.
+pub struct S3 {
+    /// `http://127.0.0.1:<port>`.
+    pub endpoint: String,
+    _server: Process,
+    _dir: TempDir,
+}
+
+impl S3 {
+    pub fn start() -> Self {
+        let (dir, port) = (TempDir::new().unwrap(), free_port());
+        let keys = json!([{"accessKey": USER, "secretKey": PASSWORD}]);
+        let identity = json!({"name": USER, "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]});
+        fs::write(dir.path().join("s3.json"), json!({"identities": [identity]}).to_string()).unwrap();
+        let mut weed = tool("servers", "weed");
+        weed.current_dir(&dir).args(["server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]);
+        weed.args(["-s3.config=s3.json", "-master.volumeSizeLimitMB=64", "-volume.max=32"]);
+        weed.args([format!("-s3.port={port}"), format!("-s3.port.grpc={}", free_port())]);
+        for part in ["master", "volume", "filer"] {
+            weed.args([format!("-{part}.port={}", free_port()), format!("-{part}.port.grpc={}", free_port())]);
+        }
+        let s3 = Self { endpoint: format!("http://127.0.0.1:{port}"), _server: quietly(&mut weed), _dir: dir };
+        eventually("SeaweedFS", || s3.curl("", &["-X", "PUT"]));
+        s3
+    }
+
+    pub fn put(&self, key: &str, file: &Path) {
+        eventually("an upload", || self.curl(key, &["-T", file.to_str().unwrap()]));
+    }
+
+    pub fn get(&self, key: &str) -> Option<Vec<u8>> {
+        self.curl(key, &[])
+    }
+
+    fn curl(&self, key: &str, arguments: &[&str]) -> Option<Vec<u8>> {
+        let output = Command::new("curl")
+            .args(["-sf", "--noproxy", "*", "--aws-sigv4", "aws:amz:us-east-1:s3", "-u", &format!("{USER}:{PASSWORD}")])
+            .args(["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"])
+            .args(arguments)
+            .arg(format!("{}/models/{key}", self.endpoint))
+            .output()
+            .unwrap();
+        output.status.success().then_some(output.stdout)
+    }
+}
