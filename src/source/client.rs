@@ -22,6 +22,7 @@ pub(crate) struct Client {
 impl Client {
     pub(crate) fn new(guard: Guard) -> Result<Self> {
         // This fails only if it was done before.
+        #[expect(deprecated, reason = "ring has no post-quantum key exchange, but needs no AWS-LC build")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         Self::build(Gate::new(guard), Vec::new())
     }

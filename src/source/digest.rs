@@ -7,9 +7,12 @@ use std::{
 };
 
 use sha2::{Digest, Sha256};
-use walkdir::WalkDir;
+use walkdir::{DirEntry, WalkDir};
 
 use super::{Result, error};
+
+/// Starts the name of the folder in which a build is being written.
+pub(crate) const STAGING: &str = ".kiln-";
 
 pub(super) fn finish(hasher: Sha256) -> String {
     format!("sha256:{}", hex::encode(hasher.finalize()))
@@ -45,8 +48,9 @@ pub(crate) fn of_path(path: &Path, except: &Path) -> Result<String> {
 fn of_folder(root: &Path, except: Option<PathBuf>) -> io::Result<String> {
     let root = root.canonicalize()?;
     let entries = WalkDir::new(&root).min_depth(1).into_iter();
+    let is_staging = |entry: &DirEntry| entry.file_name().as_encoded_bytes().starts_with(STAGING.as_bytes());
     let mut files = Vec::new();
-    for entry in entries.filter_entry(|entry| Some(entry.path()) != except.as_deref()) {
+    for entry in entries.filter_entry(|entry| Some(entry.path()) != except.as_deref() && !is_staging(entry)) {
         let path = entry?.into_path();
         if let (true, Ok(name)) = (path.is_file(), path.strip_prefix(&root)) {
             files.push((name.to_string_lossy().into_owned(), of_file(&path)?));

@@ -20,6 +20,7 @@ pub(crate) use client::Client;
 pub(crate) use credentials::Credentials;
 pub(crate) use error::{Error, Reason, Result, error};
 pub(crate) use guard::{Allowed, Guard};
+use serde::{Deserialize, Serialize};
 use sink::Sink;
 
 /// A place on the network, and what it takes to reach it.
@@ -59,7 +60,7 @@ impl Remote {
 }
 
 /// A file or folder as it was fetched.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Download {
     pub path: PathBuf,
     /// Of the file; of a folder's list of files; or of an image's manifest.

@@ -75,7 +75,7 @@ impl S3 {
         fs::write(dir.path().join("s3.json"), json!({"identities": [identity]}).to_string()).unwrap();
         let mut weed = tool("servers", "weed");
         weed.current_dir(&dir).args(["server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]);
-        weed.args(["-s3.config=s3.json", "-master.volumeSizeLimitMB=64", "-volume.max=32"]);
+        weed.args(["-s3.config=s3.json", "-master.volumeSizeLimitMB=64", "-volume.max=32", "-s3.port.iceberg=0"]);
         weed.args([format!("-s3.port={port}"), format!("-s3.port.grpc={}", free_port())]);
         for part in ["master", "volume", "filer"] {
             weed.args([format!("-{part}.port={}", free_port()), format!("-{part}.port.grpc={}", free_port())]);

@@ -1,0 +1,99 @@
+//! The command line. Each command returns what to print, or a refusal.
+
+mod compile;
+mod devices;
+mod files;
+mod flags;
+mod inspect;
+mod manifest;
+mod refusal;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+
+use self::refusal::{Refusal, Result};
+use crate::api;
+
+const EXAMPLES: &str = "\
+Examples:
+  kiln inspect model.onnx
+  kiln compile model.onnx -o out
+  kiln compile -f model.yaml -o out
+
+Exit status: 0 done, 1 refused with the cause on standard error, 2 wrong usage.";
+
+/// Compiles SavedModel, GraphDef, ONNX and TFLite files into one checked .tflite per device.
+#[derive(Parser)]
+#[command(name = "kiln", version, after_help = EXAMPLES, max_term_width = 120)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Build a model for its devices, with a report of what it costs on each
+    Compile(Box<compile::Options>),
+    /// Show a model's interface, ops and size, and whatever stops it from compiling
+    Inspect(Box<inspect::Options>),
+    /// List the built-in device profiles, or print one to edit
+    Profile(devices::ProfileOptions),
+    /// Time probes on this machine, and write a profile fitted to them
+    Calibrate(devices::CalibrateOptions),
+    /// Time an artifact on this machine, and record the times in a profile
+    Measure(devices::MeasureOptions),
+    /// Print the CustomResourceDefinitions
+    #[command(after_help = "Example:\n  kiln crds | kubectl apply -f -")]
+    Crds,
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(kiln completions bash)")]
+    Completions { shell: Shell },
+}
+
+pub(crate) fn run() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Compile(options) => compile::run(&options),
+        Command::Inspect(options) => inspect::run(&options),
+        Command::Profile(options) => devices::profile(&options),
+        Command::Calibrate(options) => devices::calibrate(&options),
+        Command::Measure(options) => devices::measure(&options),
+        Command::Crds => Ok(api::crds()),
+        Command::Completions { shell } => Ok(completions(shell)),
+    };
+    match outcome.and_then(|text| terminal::print(&text)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(refusal) => {
+            terminal::print_error(&refusal.message);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn completions(shell: Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "kiln", &mut script);
+    String::from_utf8_lossy(&script).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_example_in_the_help_parses() {
+        let command = Cli::command();
+        let help = command.get_subcommands().chain([&command]).filter_map(|command| command.get_after_help());
+        let help: String = help.map(|text| format!("{text}\n")).collect();
+        let examples: Vec<_> = help.lines().filter(|line| line.starts_with("  kiln ")).collect();
+        assert!(examples.len() > 10);
+        for example in examples {
+            let words = example.split_whitespace().take_while(|word| !["|", ">"].contains(word));
+            if let Err(error) = Cli::try_parse_from(words.map(|word| word.trim_matches('\''))) {
+                panic!("{example}: {error}");
+            }
+        }
+    }
+}
