@@ -71,7 +71,7 @@ pub(crate) fn serialize(module: &Module, plan: Option<&[Option<u32>]>) -> Result
         (model::BUFFERS, buffers.into()),
         (model::OPERATOR_CODES, tables.vector(&codes).into()),
         (model::SUBGRAPHS, tables.vector(&subgraphs).into()),
-        (model::DESCRIPTION, tables.text(concat!("modelkiln ", env!("CARGO_PKG_VERSION"))).into()),
+        (model::DESCRIPTION, tables.text(&[schema::WRITER, env!("CARGO_PKG_VERSION")].concat()).into()),
         (model::METADATA, tables.vector(&metadata).into()),
         (model::SIGNATURES, tables.vector(&signatures).into()),
     ];

@@ -5,6 +5,9 @@ use crate::ir::DType;
 pub(crate) const IDENTIFIER: &str = "TFL3";
 pub(crate) const VERSION: u32 = 3;
 
+/// How the description of our own files begins.
+pub(crate) const WRITER: &str = "modelkiln ";
+
 /// Metadata entries that describe one file's operators and tensors, and so are never carried over.
 pub(crate) const MIN_RUNTIME_VERSION: &str = "min_runtime_version";
 pub(crate) const MEMORY_PLAN: &str = "OfflineMemoryAllocation";

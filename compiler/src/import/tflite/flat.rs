@@ -16,7 +16,7 @@ pub(super) struct File<'a> {
 
 impl<'a> File<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, allowance: Cell::new(bytes.len().saturating_mul(8).max(1 << 20)) }
+        Self { bytes, allowance: Cell::new(bytes.len().saturating_mul(32).max(16 << 20)) }
     }
 
     pub fn root(&'a self) -> Result<Table<'a>> {
@@ -99,6 +99,11 @@ impl<'a> Table<'a> {
         let at = self.file.follow(at)?;
         let length = self.file.read::<u32>(at)? as usize;
         self.file.span(at + 4, length.saturating_mul(size_of::<T>()))
+    }
+
+    /// Files past 2 GiB keep their data after the flatbuffer.
+    pub fn span_of_file(&self, offset: u64, size: u64) -> Result<Range<usize>> {
+        self.file.span(offset.try_into().unwrap_or(usize::MAX), size.try_into().unwrap_or(usize::MAX))
     }
 
     pub fn vector<T: Pod>(&self, field: u16) -> Result<Vec<T>> {
