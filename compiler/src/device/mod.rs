@@ -1,10 +1,23 @@
-//! What a device can run, and at what cost.
+//! What a device can run, where each op goes, and what that costs in time and memory.
 
+mod arena;
+mod choice;
+pub(crate) mod cost;
+mod memory;
+mod order;
+mod placement;
 pub mod profile;
+mod rewrites;
+mod run;
+mod support;
+pub(crate) mod work;
 
 pub use profile::{Basis, Profile};
-
-use crate::{Device, Result, ir::Module};
-pub(crate) fn place(module: Module, _: &Device) -> Result<Module> { Ok(module) }
-pub(crate) fn schedule(module: Module, _: &Profile) -> Module { module }
-pub(crate) fn offline_plan(_: &Module, _: &Profile) -> Option<Vec<Option<u32>>> { None }
+pub(crate) use {
+    arena::{arena_bytes, offline_plan},
+    cost::node_nanos,
+    memory::live_bytes,
+    order::schedule,
+    placement::{isolate, place},
+    run::{Run, Step},
+};

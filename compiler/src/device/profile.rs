@@ -6,14 +6,17 @@ use sha2::{Digest, Sha256};
 
 use crate::{
     Result,
-    error::{ensure, error},
+    error::{ensure, error, refuse},
     request::RuntimeVersion,
+    tflite::Builtin,
     yaml,
 };
 
 const API_VERSION: &str = "modelkiln.dev/v1alpha1";
 const KIND: &str = "DeviceProfile";
 const MAX_PROCESSORS: usize = 8;
+const TYPES: [&str; 11] =
+    ["bool", "int4", "int8", "uint8", "int16", "int32", "int64", "float16", "float32", "complex64", "hybrid"];
 
 const BUILT_IN: [(&str, &str); 4] = [
     ("cpu", include_str!("../../profiles/cpu.yaml")),
@@ -49,6 +52,9 @@ pub struct Profile {
     /// The first is the host, which holds inputs and outputs and runs what the others leave.
     #[schemars(length(min = 1, max = 8))]
     pub processors: Vec<Processor>,
+    /// Nanoseconds that each call takes besides its ops.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub call_overhead: f64,
     /// Real times, written by `kiln measure`. They override the rates.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub measurements: Vec<Measurement>,
@@ -88,6 +94,12 @@ pub struct Processor {
     /// It takes only ops whose shapes are known before the model runs.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub static_shapes: bool,
+    /// Its delegate takes every op that it supports, whatever the plan says. Stock delegates and Vela do.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub greedy: bool,
+    /// Its delegate keeps only this many parts of a graph, the largest. Default: all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_partitions: Option<u32>,
     /// Rewrites to try for this processor. One is kept if the processor then takes more, or runs it faster.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rewrites: Vec<Rewrite>,
@@ -109,19 +121,23 @@ pub struct Rule {
     /// TFLite operators, such as CONV_2D.
     pub ops: Vec<String>,
     /// Types that its computed inputs and its outputs may have, such as float32. Default: any.
+    /// An op on floats with integer weights also needs `hybrid` in this list.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub types: Vec<String>,
     /// Positions of inputs that must be constants.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub constant_inputs: Vec<u32>,
+    /// Positions of inputs that must not be constants.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub computed_inputs: Vec<u32>,
     /// Bounds on shapes and attributes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub limits: Vec<Limit>,
 }
 
 /// Bounds on one quantity of an op. An op that has no such quantity meets them.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Limit {
     /// The quantity.
     pub of: Quantity,
@@ -131,6 +147,9 @@ pub struct Limit {
     /// Its greatest value.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max: Option<u64>,
+    /// The only values that it may have.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub one_of: Vec<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -140,26 +159,42 @@ pub enum Quantity {
     Rank,
     Dimension,
     Batch,
+    Channels,
     Stride,
     Dilation,
-    KernelHeight,
+    Padding,
+    KernelSide,
     KernelArea,
-    DepthMultiplier,
     Groups,
+    Scale,
+    AxisFromEnd,
     IndexRank,
+    BatchDims,
+    Inputs,
+    BroadcastInputs,
+    RepeatedInputs,
+    ReversedAxes,
+    SymmetricAxes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub enum Rewrite {
-    PackToConcat,
     SplitToSlices,
     ExpandSquaredDifference,
     FullyConnectedToConv,
-    ReduceRank,
+    FitRank,
     ExpandClamp,
+    ExpandGelu,
+    ExpandPower,
+    ExpandLogSoftmax,
     FlattenGather,
+    GatherToSlices,
+    BroadcastToTile,
+    BroadcastOperands,
+    TileToConcat,
+    SplitConcat,
 }
 
 /// The cost of moving a tensor.
@@ -296,6 +331,11 @@ impl Profile {
         format!("sha256:{}", hex::encode(Sha256::digest(json)))
     }
 
+    /// The artifact runs in TFLite Micro, out of one arena.
+    pub fn is_micro(&self) -> bool {
+        self.runtime != Runtime::LiteRt
+    }
+
     /// Checks what the schema can't.
     pub fn validate(&self) -> Result<()> {
         let count = self.processors.len();
@@ -311,6 +351,7 @@ impl Profile {
             ensure!(unique && !name.is_empty(), InvalidSpec, "processor {name:?} needs a name of its own");
             processor.validate().map_err(|cause| cause.within(format_args!("processor {name:?}")))?;
         }
+        check_times([self.call_overhead])?;
         check_times(self.measurements.iter().flat_map(|m| m.ops.values().copied().chain([m.total_micros])))
     }
 }
@@ -323,6 +364,15 @@ impl Processor {
             InvalidSpec,
             "the last rate must match every op: give it no ops, types or kernel"
         );
+        let rules = self.takes.iter().map(|rule| (&rule.ops, &rule.types));
+        for (ops, types) in rules.chain(self.rates.iter().map(|rate| (&rate.ops, &rate.types))) {
+            if let Some(op) = ops.iter().find(|op| Builtin::from_name(op).is_none()) {
+                refuse!(InvalidSpec, "{op:?} is not a TFLite operator: write it like CONV_2D");
+            }
+            if let Some(name) = types.iter().find(|name| !TYPES.contains(&name.as_str())) {
+                refuse!(InvalidSpec, "{name:?} is not a type: use one of {}", TYPES.join(", "));
+            }
+        }
         for rate in &self.rates {
             ensure!(rate.tile_rows != Some(0) && rate.tile_columns != Some(0), InvalidSpec, "a tile can't be 0 wide");
             let Rate { overhead, per_operation, per_output, per_input, per_weight, per_loop, per_byte, .. } = *rate;

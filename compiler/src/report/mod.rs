@@ -1,5 +1,7 @@
 //! What a build found out: `report.json` and `report.html`. The small types also serve a Model's status.
 
+mod budgets;
+mod describe;
 mod page;
 
 use std::{fs, path::Path};
@@ -7,6 +9,7 @@ use std::{fs, path::Path};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::{budgets::check_budgets, describe::describe};
 pub use crate::device::Basis;
 use crate::{Error, Result, error::error};
 
@@ -60,7 +63,7 @@ pub struct DeviceReport {
     pub budgets: Vec<BudgetUse>,
     /// What the user should know, such as help that the plan needs from the application.
     pub notes: Vec<String>,
-    /// In the order in which they run.
+    /// Subgraph by subgraph, in the order in which they run.
     pub ops: Vec<OpReport>,
 }
 
@@ -174,6 +177,8 @@ pub struct OpReport {
     /// Bytes read and written.
     pub bytes: u64,
     pub latency_micros: f64,
+    /// How often it runs in one call. The times are for all of them.
+    pub repeats: u64,
     /// Time spent moving its tensors between processors.
     pub transfer_micros: f64,
     /// Bytes of tensors that are alive while it runs.
@@ -214,6 +219,3 @@ impl From<&Error> for Report {
         Self::refusal(format!("{:?}", refusal.reason), &refusal.message)
     }
 }
-
-pub(crate) fn describe(_: &crate::ir::Module, device: &crate::Device, artifact: Artifact) -> Result<DeviceReport> { Ok(DeviceReport { name: device.name.clone(), artifact, ..Default::default() }) }
-pub(crate) fn check_budgets(_: &mut DeviceReport, _: &crate::Device) -> Result<()> { Ok(()) }

@@ -19,11 +19,13 @@ pub(crate) struct Artifact {
     pieces: Vec<Bytes>,
     /// The oldest runtime that loads it.
     pub min_runtime: RuntimeVersion,
+    /// In all subgraphs.
+    pub tensors: usize,
 }
 
 impl Artifact {
-    pub(super) fn new(pieces: Vec<Bytes>, min_runtime: RuntimeVersion, appended: &[(String, Bytes)]) -> Result<Self> {
-        let mut artifact = Self { pieces, min_runtime };
+    pub(super) fn new(pieces: Vec<Bytes>, min_runtime: RuntimeVersion, tensors: usize, appended: &[(String, Bytes)]) -> Result<Self> {
+        let mut artifact = Self { pieces, min_runtime, tensors };
         let size = artifact.size();
         ensure!(
             size < MAX_BYTES,
@@ -55,7 +57,6 @@ impl Artifact {
     }
 
     /// A copy of the whole file.
-    #[cfg(test)]
     pub fn to_bytes(&self) -> Bytes {
         self.pieces.concat().into()
     }

@@ -77,7 +77,7 @@ pub(crate) fn serialize(module: &Module, plan: Option<&[Option<u32>]>) -> Result
     ];
     let root = tables.table(&fields);
     let head = Bytes::from(tables.finish(root, ALIGNMENT)?);
-    Artifact::new([head].into_iter().chain(weights).collect(), min_runtime, &module.extras.appended)
+    Artifact::new([head].into_iter().chain(weights).collect(), min_runtime, tensor_count, &module.extras.appended)
 }
 
 impl Writer {

@@ -1,0 +1,151 @@
+//! TFLite Micro's arena: tensors and scratch buffers at its head, and the interpreter's bookkeeping at its tail.
+//!
+//! The sizes of the runtime's structures were measured on a 64-bit host. They are smaller with 32-bit pointers.
+
+use itertools::Itertools;
+
+use super::{
+    Profile, Run,
+    memory::{Buffer, Lifetimes, Packing},
+    profile::Runtime,
+};
+use crate::{
+    Result,
+    ir::{DType, Graph, Module, Node, Op, Value},
+    tflite::{self, Builtin},
+};
+
+const ALIGNMENT: u64 = 16;
+/// The allocator, the planner and the interpreter's tables.
+const INTERPRETER: u64 = 544;
+const PER_SUBGRAPH: u64 = 32;
+const PER_TENSOR: u64 = 24;
+const PER_OPERATOR: u64 = 64;
+const PER_INPUT_OR_OUTPUT: u64 = 104;
+const PER_SCRATCH_BUFFER: u64 = 8;
+const PER_VARIABLE: u64 = 64;
+
+/// The arena offset of each value of the signature that Micro runs. Vela makes its own plan, and keeps a stale one.
+pub(crate) fn offline_plan(module: &Module, profile: &Profile) -> Option<Vec<Option<u32>>> {
+    let graph = &module.signatures.first().filter(|_| profile.runtime == Runtime::Micro)?.graph;
+    let (lifetimes, packing) = plan(graph);
+    i32::try_from(packing.bytes).ok()?;
+    Some(lifetimes.buffer_of.iter().map(|buffer| Some(packing.offsets[(*buffer)?]? as u32)).collect())
+}
+
+/// A size with which `AllocateTensors` succeeds on a 32-bit core.
+pub(crate) fn arena_bytes(module: &Module, profile: &Profile, run: &Run) -> Result<u64> {
+    let head = module.signatures.first().map_or(0, |signature| plan(&signature.graph).1.bytes);
+    let on_host = run.steps.iter().filter(|step| step.processor == 0 || profile.runtime == Runtime::Micro);
+    let kernels = on_host.map(|step| {
+        let scratch_buffers = scratch(step.graph, step.node()).len() as u64;
+        kernel_state(step.graph, step.node()) + PER_SCRATCH_BUFFER * scratch_buffers
+    });
+    let (graphs, tensors) = (module.all_graphs(), tflite::serialize(module, None)?.tensors as u64);
+    let leading = graphs.iter().enumerate().map(|(index, graph)| tflite::leading_operators(module, index, graph));
+    let setup = (leading.sum::<usize>() + 2 * module.variables.len()) as u64;
+    let operators = setup + run.steps.len() as u64;
+    let interface = module.signatures.first().map_or(0, |it| it.inputs.len() + it.outputs.len()) as u64;
+    let variables = module.variables.iter().map(|it| PER_VARIABLE + aligned(it.ty.nominal_bytes() as u64));
+    let tail = INTERPRETER
+        + PER_SUBGRAPH * (graphs.len() + module.variables.len().min(1)) as u64
+        + PER_TENSOR * tensors
+        + PER_OPERATOR * operators
+        + 48 * setup
+        + PER_INPUT_OR_OUTPUT * interface
+        + kernels.chain(variables).sum::<u64>();
+
+    // The planner works in the head before any tensor is there, which decides the size for a model of tiny tensors.
+    let buffers = graphs.iter().map(|graph| graph.value_count() - constants(graph)).sum::<usize>() as u64;
+    let planning = 24 * tensors + 40 * buffers + 256;
+    let saved_by_small_pointers = (PER_TENSOR * tensors + PER_OPERATOR * operators) / 2;
+    Ok(aligned(tail + head.max(planning.saturating_sub(saved_by_small_pointers))))
+}
+
+fn constants(graph: &Graph) -> usize {
+    graph.nodes().filter(|node| matches!(node.op, Op::Constant(_))).count()
+}
+
+/// Tensors go where we say. The runtime then fits scratch buffers and the tensors of bodies around them.
+fn plan(graph: &Graph) -> (Lifetimes, Packing) {
+    let lifetimes = Lifetimes::of(graph);
+    let tensors = lifetimes.buffers.len();
+    let buffers = with_scratch(graph, &lifetimes.buffers);
+    let mut packing = Packing::best(&buffers);
+    packing.offsets.truncate(tensors);
+    let ends = packing.offsets.iter().zip(&buffers).filter_map(|(offset, buffer)| Some((*offset)? + buffer.bytes));
+    packing.bytes = ends.max().unwrap_or(0);
+    (lifetimes, packing.with_first_fit(&buffers, &largest_first(&buffers, tensors)))
+}
+
+/// What the runtime's own planner needs for a body, in which a reshape is a copy.
+fn body_bytes(body: &Graph) -> u64 {
+    let buffers = with_scratch(body, &Lifetimes::unshared(body).buffers);
+    Packing::default().with_first_fit(&buffers, &largest_first(&buffers, 0)).bytes
+}
+
+fn with_scratch(graph: &Graph, tensors: &[Buffer]) -> Vec<Buffer> {
+    let scratch = graph.nodes().enumerate().flat_map(|(at, node)| {
+        let sizes = scratch(graph, node).into_iter().chain(node.op.bodies().map(body_bytes));
+        sizes.map(move |bytes| Buffer { bytes, first: at, last: at })
+    });
+    tensors.iter().copied().chain(scratch).map(|buffer| Buffer { bytes: aligned(buffer.bytes), ..buffer }).collect()
+}
+
+fn largest_first(buffers: &[Buffer], from: usize) -> Vec<usize> {
+    (from..buffers.len()).sorted_by_key(|&index| buffers[index].bytes).rev().collect()
+}
+
+/// What a kernel borrows while it runs: the more of the reference kernel's and CMSIS-NN's needs.
+fn scratch(graph: &Graph, node: &Node) -> Vec<u64> {
+    let (Some(&x), Some(&y)) = (node.inputs.first(), node.outputs.first()) else { return Vec::new() };
+    let dims = |value: Value| graph.shape(value).nominal().into_iter().map(|size| size as u64).collect_vec();
+    let (is_integer, outputs) = (graph.dtype(x).is_integer(), dims(y).iter().product::<u64>());
+    let unpacked = node.inputs.get(1).filter(|&&w| graph.dtype(w) == DType::I4).map(|&w| dims(w).iter().product());
+    let sizes = match (&node.op, node.inputs.get(1).map(|&weights| dims(weights)).as_deref()) {
+        // Two columns of the unrolled input, widened to int16.
+        (Op::Conv { .. }, Some(&[_, height, width, depth])) if is_integer && height * width > 1 => {
+            vec![4 * (height * width * depth).next_multiple_of(4)]
+        }
+        (Op::DepthwiseConv { .. }, Some(&[_, height, width, channels])) if is_integer && (height, width) != (3, 3) => {
+            vec![2 * height * width * channels]
+        }
+        (Op::TransposeConv { .. }, _) if is_integer => vec![outputs * 4 * graph.dtype(x).size() as u64],
+        (Op::Pool { .. }, _) if is_integer => vec![4 * dims(x)[3]],
+        (Op::Reduce { .. }, _) => {
+            vec![4 * graph.rank(x) as u64, 4 * graph.rank(x) as u64, u64::from(is_integer) * 4 * outputs]
+        }
+        (Op::Pad { .. }, _) if tflite::builtin_of(graph, node) == Some(Builtin::MirrorPad) => vec![32, 32],
+        _ => Vec::new(),
+    };
+    sizes.into_iter().chain(unpacked).collect()
+}
+
+/// What a kernel keeps for the model's lifetime: its parsed options, and what it prepares.
+fn kernel_state(graph: &Graph, node: &Node) -> u64 {
+    use Builtin as B;
+    let bytes = |input: usize| aligned(graph.ty(node.inputs[input]).nominal_bytes() as u64);
+    let channels = node.outputs.first().and_then(|&y| graph.shape(y).last()).map_or(0, |dim| dim.nominal() as u64);
+    // A multiplier and a shift for each channel.
+    let per_channel = 2 * aligned(4 * channels);
+    let has_scale_per_channel = || graph.ty(node.inputs[1]).quant().is_some_and(|quant| quant.scales.len() > 1);
+    match tflite::builtin_of(graph, node) {
+        Some(B::Conv2d | B::DepthwiseConv2d) => 112 + per_channel,
+        Some(B::TransposeConv) => 160 + per_channel,
+        Some(B::FullyConnected) => 112 + if has_scale_per_channel() { per_channel } else { 0 },
+        Some(B::BatchMatmul) => 240 + bytes(0) + bytes(1),
+        Some(B::Softmax) if graph.dtype(node.inputs[0]) == DType::I16 => 2192,
+        Some(B::Elu) => 288,
+        Some(B::SquaredDifference | B::StridedSlice) => 128,
+        Some(B::Softmax | B::Concatenation | B::Add | B::AveragePool2d | B::MaxPool2d) => 96,
+        Some(B::Sub | B::Pad | B::Padv2) => 80,
+        Some(B::Transpose | B::Slice | B::Maximum | B::Minimum | B::Split | B::SplitV | B::Cast) => 16,
+        Some(B::Reshape | B::Logistic | B::Tanh | B::Relu | B::Relu6 | B::HardSwish) => 48,
+        _ if matches!(node.op, Op::Opaque(_)) => 1024,
+        _ => 64,
+    }
+}
+
+fn aligned(bytes: u64) -> u64 {
+    bytes.next_multiple_of(ALIGNMENT)
+}

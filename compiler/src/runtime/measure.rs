@@ -1,0 +1,70 @@
+//! Records one artifact's real times.
+//!
+//! XNNPACK's profiler names its own kernels, which fusion parts from the file's operators. So each distinct operator is
+//! timed as a model of its own, with its real weights, and these times share out that of the whole.
+
+use std::{collections::BTreeMap, fs, path::Path};
+
+use bytes::Bytes;
+use sha2::{Digest, Sha256};
+
+use super::{
+    litert::LiteRt,
+    probes,
+    timing::{median_nanos, model_of},
+};
+use crate::{
+    Device, Result,
+    device::{Profile, Run, cost::measurement_key, isolate, profile::Measurement},
+    error::{ensure, error},
+    import,
+};
+
+/// Older ones are dropped, so that a profile stays small enough for a cluster.
+const MAX_RECORDED_OPS: usize = 4000;
+
+/// Times a `.tflite` file, records the times in `profile`, and returns them.
+pub fn measure(library: &Path, threads: usize, model: &Path, profile: &mut Profile) -> Result<Measurement> {
+    ensure!(!profile.is_micro(), InvalidSpec, "this profile's runtime is TFLite Micro, and only LiteRT can be timed");
+    let bytes = Bytes::from(fs::read(model).map_err(|e| error!(InvalidModel, "can't read {}: {e}", model.display()))?);
+    let module = import::import(model, &crate::Request::default())
+        .map(|it| it.1)
+        .map_err(|cause| cause.within(model.display()))?;
+    let runtime = LiteRt::open(library, threads)?;
+    runtime.load(&bytes)?.run()?;
+
+    let host = Profile { processors: profile.processors.iter().take(1).cloned().collect(), ..Profile::default() };
+    let run = Run::of(&module, &Device::new("host", host), "")?;
+    let steps = || run.steps.iter().filter(|step| step.signature == 0);
+    let mut alone = BTreeMap::new();
+    for step in steps().filter(|step| !step.node().op.is_stateful() && step.node().op.bodies().next().is_none()) {
+        let model = || isolate(step.graph, step.node()).and_then(model_of).map(|(_, bytes)| bytes).ok();
+        alone.entry(measurement_key(step.graph, step.node())).or_insert_with(model);
+    }
+    let (keys, mut models): (Vec<_>, Vec<_>) = alone.into_iter().filter_map(|(key, model)| Some((key, model?))).unzip();
+    models.extend([bytes.clone(), model_of(probes::chain(1)?)?.1]);
+    let mut times = median_nanos(&runtime, &models, &|_, _| ());
+    let ends = times.split_off(keys.len()).into_iter().collect::<Result<Vec<_>>>()?;
+    let (total, call) = (ends[0], ends[1]);
+
+    let timed = keys.into_iter().zip(times).filter_map(|(key, nanos)| Some((key, (nanos.ok()? - call).max(10.0))));
+    let timed: BTreeMap<String, f64> = timed.collect();
+    let sum: f64 = steps()
+        .map(|step| step.repeats * timed.get(&measurement_key(step.graph, step.node())).unwrap_or(&step.nanos))
+        .sum();
+    // A loop of unknown length hides part of the sum.
+    let scale = if run.has_open_loop { 1.0 } else { (total - call).max(0.0) / sum.max(1.0) };
+    let measurement = Measurement {
+        artifact: format!("sha256:{}", hex::encode(Sha256::digest(&bytes))),
+        total_micros: total.round() / 1e3,
+        ops: timed.into_iter().map(|(key, nanos)| (key, (nanos * scale).round() / 1e3)).collect(),
+    };
+
+    let recorded = &mut profile.measurements;
+    recorded.retain(|old| old.artifact != measurement.artifact);
+    recorded.push(measurement.clone());
+    while recorded.len() > 1 && recorded.iter().map(|it| it.ops.len() + 1).sum::<usize>() > MAX_RECORDED_OPS {
+        recorded.remove(0);
+    }
+    Ok(measurement)
+}
