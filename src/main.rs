@@ -1,9 +1,12 @@
 //! `kiln`: the command line and the Kubernetes controller of modelkiln.
 
 mod api;
+mod build;
 mod cli;
+mod controller;
 mod publish;
 mod source;
+mod store;
 
 fn main() -> std::process::ExitCode {
     cli::run()

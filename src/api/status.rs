@@ -25,6 +25,9 @@ pub(crate) struct ModelStatus {
     /// A digest of the ETags or commits of the last good build's files. While it holds, they aren't downloaded again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_revisions: Option<String>,
+    /// A digest of the content of the last good build's files. While it holds, a Ready Model isn't built again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_content: Option<String>,
     /// The digest of the last good build's files, settings, profiles and compiler version.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub build_key: Option<String>,

@@ -15,7 +15,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use self::refusal::{Refusal, Result};
-use crate::api;
+use crate::{api, build, controller};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -48,6 +48,11 @@ enum Command {
     /// Print the CustomResourceDefinitions
     #[command(after_help = "Example:\n  kiln crds | kubectl apply -f -")]
     Crds,
+    /// Build the cluster's Models, and serve their artifacts
+    #[command(after_help = "Example:\n  kiln controller --store /var/lib/modelkiln --listen 127.0.0.1:8080")]
+    Controller(Box<controller::Options>),
+    #[command(hide = true)]
+    Build(build::Options),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(kiln completions bash)")]
     Completions { shell: Shell },
@@ -61,15 +66,22 @@ pub(crate) fn run() -> ExitCode {
         Command::Calibrate(options) => devices::calibrate(&options),
         Command::Measure(options) => devices::measure(&options),
         Command::Crds => Ok(api::crds()),
+        Command::Controller(options) => match controller::run(*options) {
+            Ok(()) => return ExitCode::SUCCESS,
+            Err(error) => return fail(&error.to_string()),
+        },
+        Command::Build(options) => return build::run(options),
         Command::Completions { shell } => Ok(completions(shell)),
     };
     match outcome.and_then(|text| terminal::print(&text)) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(refusal) => {
-            terminal::print_error(&refusal.message);
-            ExitCode::FAILURE
-        }
+        Err(refusal) => fail(&refusal.message),
     }
+}
+
+fn fail(message: &str) -> ExitCode {
+    terminal::print_error(message);
+    ExitCode::FAILURE
 }
 
 fn completions(shell: Shell) -> String {

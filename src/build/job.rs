@@ -1,0 +1,262 @@
+//! A build as a Kubernetes Job in its Model's namespace.
+//!
+//! The Job calls the controller with a service-account token whose audience is the Job itself, so the token opens
+//! nothing else. Its name follows from the build's key, so a restarted controller finds the Job and waits for it again.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    io,
+    path::{Path, PathBuf},
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use k8s_openapi::{
+    api::{
+        authentication::v1::{TokenReview, TokenReviewSpec},
+        batch::v1::Job,
+        core::v1::Pod,
+    },
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
+};
+use kube::api::{Api, DeleteParams, ListParams};
+use serde_json::json;
+use tempfile::TempDir;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt},
+    sync::mpsc,
+    task::spawn_blocking,
+};
+use tracing::warn;
+
+use super::{OUT, transfer};
+use crate::{
+    api::{Failure, failure},
+    store::Digest,
+};
+
+const POLL: Duration = Duration::from_secs(2);
+/// The largest artifact, with its C source at six characters a byte.
+const MAX_RESULT_BYTES: u64 = 16 << 30;
+
+pub(crate) struct Jobs {
+    client: kube::Client,
+    image: String,
+    node_selector: BTreeMap<String, String>,
+    callback_url: String,
+    /// By `namespace/name`.
+    awaited: Mutex<HashMap<String, Exchange>>,
+    handing_over: AtomicBool,
+}
+
+/// One Job to run.
+pub(crate) struct Order<'a> {
+    pub namespace: &'a str,
+    pub owner: OwnerReference,
+    pub key: Digest,
+    pub memory: u64,
+    pub timeout: Duration,
+}
+
+/// The controller's end of a Job.
+#[derive(Clone)]
+pub(crate) struct Exchange {
+    dir: Arc<TempDir>,
+    results: mpsc::Sender<tempfile::TempPath>,
+}
+
+pub(crate) enum Admission {
+    Granted(Exchange),
+    Refused,
+    /// This replica doesn't await that Job, though the leader may, now or soon.
+    NotAwaited,
+}
+
+impl Jobs {
+    pub fn new(client: kube::Client, image: String, nodes: BTreeMap<String, String>, callback_url: String) -> Self {
+        Self {
+            client,
+            image,
+            node_selector: nodes,
+            callback_url,
+            awaited: Mutex::default(),
+            handing_over: false.into(),
+        }
+    }
+
+    /// While true, a build that is dropped leaves its Job for the next leader.
+    pub fn hand_over(&self, yes: bool) {
+        self.handing_over.store(yes, Ordering::SeqCst);
+    }
+
+    /// Performs the task in `dir`, with `scratch` for what travels. Dropping the future deletes the Job.
+    pub async fn run(&self, order: Order<'_>, dir: &Path, scratch: TempDir) -> Result<(), Failure> {
+        let broken = |cause: io::Error| failure!(BuildFailed, "can't exchange files with the Job: {cause}");
+        let name = format!("kiln-{:.24}", Digest::of(&(&order.owner.uid, order.key.hex(), order.memory)).hex());
+        let (results, mut received) = mpsc::channel(1);
+        let exchange = Exchange { dir: Arc::new(scratch), results };
+        let (from, to) = (dir.to_owned(), exchange.task());
+        blocking(move || transfer::pack(&from, &to)).await.map_err(broken)?;
+
+        let job = Awaited { jobs: self, namespace: order.namespace, name: &name };
+        self.awaited().insert(job.id(), exchange.clone());
+        match job.api().create(&Default::default(), &self.manifest(&order, &job)).await {
+            Err(kube::Error::Api(status)) if status.is_already_exists() => {}
+            created => drop(created.map_err(|cause| failure!(BuildFailed, "can't create the Job {name}: {cause}"))?),
+        }
+        tokio::select! {
+            biased;
+            Some(result) = received.recv() => {
+                let out = dir.join(OUT);
+                blocking(move || transfer::unpack_result(&result, &out)).await.map_err(broken)
+            }
+            failure = job.ended(order.memory) => Err(failure),
+        }
+    }
+
+    /// Decides on a caller who claims to be the Job `name`.
+    pub async fn admit(&self, namespace: &str, name: &str, token: &str) -> kube::Result<Admission> {
+        let id = format!("{namespace}/{name}");
+        let Some(exchange) = self.awaited().get(&id).cloned() else { return Ok(Admission::NotAwaited) };
+        let spec = TokenReviewSpec { audiences: Some(vec![audience(&id)]), token: Some(token.into()) };
+        let review = TokenReview { spec, ..Default::default() };
+        let review =
+            Api::all(self.client.clone()).create(&Default::default(), &review).await?.status.unwrap_or_default();
+        let user = review.user.and_then(|user| user.username).unwrap_or_default();
+        let granted = review.authenticated == Some(true)
+            && review.audiences.unwrap_or_default().contains(&audience(&id))
+            && user.starts_with(&format!("system:serviceaccount:{namespace}:"));
+        Ok(if granted { Admission::Granted(exchange) } else { Admission::Refused })
+    }
+
+    fn manifest(&self, order: &Order, job: &Awaited) -> Job {
+        let labels = json!({"app.kubernetes.io/managed-by": "modelkiln", "app.kubernetes.io/name": "modelkiln-build"});
+        let url = format!("{}/builds/{}", self.callback_url, job.id());
+        let memory = order.memory.to_string();
+        let container = json!({
+            "name": "build",
+            "image": self.image,
+            "args": ["build", "--dir", "/work", "--url", url, "--token-file", "/token/token"],
+            "env": [{"name": "TMPDIR", "value": "/work"}],
+            "resources": {"requests": {"cpu": "500m", "memory": memory}, "limits": {"memory": memory}},
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "securityContext": {
+                "allowPrivilegeEscalation": false,
+                "readOnlyRootFilesystem": true,
+                "capabilities": {"drop": ["ALL"]},
+            },
+            "volumeMounts": [{"name": "work", "mountPath": "/work"}, {"name": "token", "mountPath": "/token"}],
+        });
+        let token = json!({"serviceAccountToken": {"path": "token", "audience": audience(&job.id())}});
+        let pod = json!({
+            "restartPolicy": "Never",
+            "automountServiceAccountToken": false,
+            "enableServiceLinks": false,
+            "terminationGracePeriodSeconds": 1,
+            "nodeSelector": self.node_selector,
+            "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
+            "containers": [container],
+            "volumes": [{"name": "work", "emptyDir": {}}, {"name": "token", "projected": {"sources": [token]}}],
+        });
+        let manifest = json!({
+            "metadata": {"name": job.name, "labels": labels, "ownerReferences": [order.owner]},
+            "spec": {
+                "backoffLimit": 0,
+                // These two clean up when no controller does.
+                "activeDeadlineSeconds": order.timeout.as_secs() + 60,
+                "ttlSecondsAfterFinished": 600,
+                "template": {"metadata": {"labels": labels}, "spec": pod},
+            },
+        });
+        serde_json::from_value(manifest).expect("this is a Job")
+    }
+
+    fn awaited(&self) -> MutexGuard<'_, HashMap<String, Exchange>> {
+        self.awaited.lock().expect("nothing panics with the Jobs locked")
+    }
+}
+
+impl Exchange {
+    /// The archive for the Job to download.
+    pub fn task(&self) -> PathBuf {
+        self.dir.path().join("task.tar")
+    }
+
+    /// Takes the Job's upload. The first whole one counts.
+    pub async fn deliver(&self, result: impl AsyncRead + Unpin) -> io::Result<()> {
+        let (file, path) = tempfile::NamedTempFile::new_in(self.dir.path())?.into_parts();
+        tokio::io::copy(&mut result.take(MAX_RESULT_BYTES), &mut tokio::fs::File::from_std(file)).await?;
+        let _ = self.results.try_send(path);
+        Ok(())
+    }
+}
+
+/// A Job that a build waits for.
+struct Awaited<'a> {
+    jobs: &'a Jobs,
+    namespace: &'a str,
+    name: &'a str,
+}
+
+impl Awaited<'_> {
+    fn id(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+
+    fn api(&self) -> Api<Job> {
+        Api::namespaced(self.jobs.client.clone(), self.namespace)
+    }
+
+    /// Returns when the Job can no longer deliver, with the cause.
+    async fn ended(&self, memory: u64) -> Failure {
+        loop {
+            tokio::time::sleep(POLL).await;
+            match self.api().get_opt(self.name).await {
+                Ok(None) => return failure!(BuildFailed, "the Job {} was deleted", self.name),
+                Ok(Some(job)) => {
+                    let mut conditions = job.status.and_then(|status| status.conditions).into_iter().flatten();
+                    if let Some(end) =
+                        conditions.find(|c| c.status == "True" && matches!(&*c.type_, "Failed" | "Complete"))
+                    {
+                        return self.autopsy(memory, end.message.unwrap_or_default()).await;
+                    }
+                }
+                Err(error) => warn!(%error, job = self.id(), "can't read a Job"),
+            }
+        }
+    }
+
+    async fn autopsy(&self, memory: u64, verdict: String) -> Failure {
+        let own = ListParams::default().labels(&format!("batch.kubernetes.io/job-name={}", self.name));
+        let pods = Api::<Pod>::namespaced(self.jobs.client.clone(), self.namespace).list(&own).await;
+        let containers = pods.into_iter().flatten().flat_map(|pod| pod.status?.container_statuses).flatten();
+        match containers.flat_map(|container| container.state?.terminated).next() {
+            Some(end) if end.reason.as_deref() == Some("OOMKilled") => super::out_of_memory(memory),
+            end => {
+                let cause = end.and_then(|end| end.message).unwrap_or(verdict);
+                failure!(BuildFailed, "the Job {} ended without a result: {}", self.name, cause.trim())
+            }
+        }
+    }
+}
+
+impl Drop for Awaited<'_> {
+    fn drop(&mut self) {
+        self.jobs.awaited().remove(&self.id());
+        if !self.jobs.handing_over.load(Ordering::SeqCst) {
+            let (api, name) = (self.api(), self.name.to_owned());
+            tokio::spawn(async move { api.delete(&name, &DeleteParams::background()).await });
+        }
+    }
+}
+
+fn audience(id: &str) -> String {
+    format!("modelkiln.dev/builds/{id}")
+}
+
+async fn blocking(work: impl FnOnce() -> io::Result<()> + Send + 'static) -> io::Result<()> {
+    spawn_blocking(work).await?
+}

@@ -1,0 +1,168 @@
+//! What a build is given, what it does, and what it answers.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
+use modelkiln_compiler::{
+    Request, compile,
+    report::{DeviceReport, Report},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    api::{self, DeviceStatus, Failure, failure},
+    source,
+    store::Digest,
+};
+
+pub(crate) const OUT: &str = "out";
+const SCRATCH: &str = "scratch";
+const TASK: &str = "task.json";
+const VERDICT: &str = "verdict";
+const REPORTS: [&str; 2] = ["report.json", "report.html"];
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Task {
+    /// The model comes first.
+    pub files: Vec<InputFile>,
+    /// In place of each path it has the `field` of one of the files.
+    pub request: Request,
+    /// The most that an archive may unpack to.
+    pub max_bytes: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct InputFile {
+    pub field: String,
+    /// Relative to the task's folder.
+    pub download: PathBuf,
+    pub digest: String,
+    /// The part of the download that is wanted.
+    pub path: Option<String>,
+}
+
+/// A successful build. Digests are filled in when it is stored, and addresses when it is published.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Built {
+    pub format: String,
+    pub devices: Vec<DeviceStatus>,
+}
+
+impl Task {
+    /// Equal keys give equal artifacts. Results are shared only within one `realm`.
+    pub fn key(&self, realm: &str) -> Digest {
+        let files: Vec<_> = self.files.iter().map(|file| (&file.field, &file.digest, &file.path)).collect();
+        Digest::of(&(env!("CARGO_PKG_VERSION"), realm, files, &self.request))
+    }
+
+    pub fn write(&self, dir: &Path) -> io::Result<()> {
+        fs::write(dir.join(TASK), serde_json::to_vec(self)?)
+    }
+
+    fn compile(mut self) -> Result<Built, Failure> {
+        let mut opened = Vec::new();
+        for (index, file) in self.files.iter().enumerate() {
+            let scratch = Path::new(SCRATCH).join(index.to_string());
+            let path = source::open(&file.download, file.path.as_deref(), &scratch, self.max_bytes);
+            opened.push(path.map_err(|cause| Failure::from(cause).within(&file.field))?);
+        }
+        let Request { check, decompositions, devices, .. } = &mut self.request;
+        let calibrations = devices.iter_mut().flat_map(|device| &mut device.quantization).map(|q| &mut q.calibration);
+        for path in [check, decompositions].into_iter().chain(calibrations).flatten() {
+            if let Some(index) = self.files.iter().position(|file| Path::new(&file.field) == path) {
+                path.clone_from(&opened[index]);
+            }
+        }
+        let build = compile(&opened[0], &self.request, OUT.as_ref(), &())?;
+        let built = Built { format: build.format.clone(), devices: build.devices.iter().map(summarise).collect() };
+        Report::new(&self.files[0].digest, build).write(OUT.as_ref())?;
+        Ok(built)
+    }
+}
+
+/// Performs the task in the current folder.
+pub(super) fn perform() -> io::Result<()> {
+    let task: Task = serde_json::from_slice(&fs::read(TASK)?)?;
+    for dir in [SCRATCH, OUT].map(Path::new) {
+        // A run that ran out of memory leaves them behind.
+        if dir.exists() {
+            fs::remove_dir_all(dir)?;
+        }
+        fs::create_dir(dir)?;
+    }
+    let verdict = task.compile();
+    fs::write(Path::new(OUT).join(VERDICT), serde_json::to_vec(&verdict)?)
+}
+
+fn summarise(device: &DeviceReport) -> DeviceStatus {
+    let names = REPORTS.into_iter().chain(device.files.iter().map(|file| file.name.as_str()));
+    DeviceStatus {
+        name: device.name.clone(),
+        profile_digest: device.profile_digest.clone(),
+        artifact: api::Artifact::default(),
+        files: names.map(|name| api::File { name: name.into(), ..Default::default() }).collect(),
+        verification: device.verification,
+        cost: device.cost.clone(),
+        accuracy: device.accuracy.as_ref().map(|accuracy| api::Accuracy { snr_db: accuracy.snr_db }),
+    }
+}
+
+/// Reads what the build in `dir` answered. A Job's answer is a tenant's, so it may be anything.
+pub(crate) fn read_verdict(dir: &Path, task: &Task) -> Result<Built, Failure> {
+    const MAX_BYTES: u64 = 512 << 10;
+    let read = || -> io::Result<Result<Built, Failure>> {
+        let mut json = Vec::new();
+        File::open(dir.join(OUT).join(VERDICT))?.take(MAX_BYTES).read_to_end(&mut json)?;
+        Ok(serde_json::from_slice(&json)?)
+    };
+    let built = read().map_err(|cause| failure!(BuildFailed, "the build's result can't be read: {cause}"))??;
+    let same_devices = built.devices.iter().map(|d| &d.name).eq(task.request.devices.iter().map(|d| &d.name));
+    match same_devices && built.devices.iter().flat_map(|device| &device.files).all(|file| is_plain(&file.name)) {
+        true => Ok(built),
+        false => Err(failure!(BuildFailed, "the build's result names devices or files that weren't asked for")),
+    }
+}
+
+/// Whether a file of this name would lie directly in its folder.
+pub(super) fn is_plain(name: &str) -> bool {
+    !name.is_empty() && !name.starts_with('.') && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+#[cfg(test)]
+mod tests {
+    use modelkiln_compiler::{Device, Profile};
+
+    use super::*;
+
+    fn task(digest: &str, download: &str) -> Task {
+        let mut request = Request::default();
+        request.devices.push(Device::new("cpu", Profile::builtin("cpu").unwrap()));
+        let file = InputFile { field: "source".into(), download: download.into(), digest: digest.into(), path: None };
+        Task { files: vec![file], request, max_bytes: 0 }
+    }
+
+    #[test]
+    fn a_key_follows_content_settings_and_realm_but_not_file_names() {
+        let key = task("a", "x").key("");
+        assert_eq!(key, task("a", "y").key(""));
+        let mut narrow = task("a", "x");
+        narrow.request.devices[0].narrow_io = true;
+        assert!(![task("b", "x").key(""), task("a", "x").key("team"), narrow.key("")].contains(&key));
+    }
+
+    #[test]
+    fn a_verdict_may_name_only_files_in_its_own_folder() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::create_dir(dir.path().join(OUT)).unwrap();
+        for (name, accepted) in [("cpu.h", true), ("../task.json", false), ("/cpu.h", false)] {
+            let files = vec![api::File { name: name.into(), ..Default::default() }];
+            let devices = vec![DeviceStatus { name: "cpu".into(), files, ..Default::default() }];
+            let verdict: Result<_, Failure> = Ok(Built { format: "ONNX".into(), devices });
+            fs::write(dir.path().join(OUT).join(VERDICT), serde_json::to_vec(&verdict).unwrap()).unwrap();
+            assert_eq!(read_verdict(dir.path(), &task("a", "x")).is_ok(), accepted, "{name}");
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! `kiln controller`: watches Models, builds them, and serves their artifacts.
+//!
+//! [`cache`] wakes [`reconcile`], which asks [`decide`] what to do. Long work ([`attempt`], [`restore`]) waits its turn
+//! in a [`queue`], and its outcome becomes a status through [`conditions`].
+
+mod attempt;
+mod builder;
+mod cache;
+mod conditions;
+mod config_maps;
+mod decide;
+mod election;
+mod metrics;
+mod options;
+mod publish;
+mod queue;
+mod reconcile;
+mod restore;
+mod scope;
+mod server;
+
+use std::{
+    io::IsTerminal,
+    net::SocketAddr,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use axum::Router;
+use kube::Api;
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+    sync::{Semaphore, watch},
+    time::{sleep, timeout},
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::{info, warn};
+use tracing_subscriber::EnvFilter;
+
+pub(crate) use self::options::Options;
+use self::{
+    builder::Builder,
+    cache::Cache,
+    election::{Candidate, Role},
+    metrics::Metrics,
+    options::LogFormat,
+    queue::FairQueue,
+    scope::Scope,
+};
+use crate::{
+    build::job::Jobs,
+    source::{self, Credentials, Guard, Remote, s3::Bucket},
+    store::Store,
+};
+
+/// How long downloads may go on after a signal to stop.
+const DRAIN: Duration = Duration::from_secs(10);
+
+/// Why the controller couldn't start.
+type Error = Box<dyn std::error::Error>;
+
+/// What all parts of the controller share.
+struct Context {
+    options: Options,
+    base_url: String,
+    client: kube::Client,
+    /// For tenants' addresses.
+    web: source::Client,
+    /// For other replicas.
+    peers: reqwest::Client,
+    cache: Arc<Cache>,
+    store: Arc<Store>,
+    builder: Builder,
+    /// A slot is held from fetching to publishing, which also bounds the downloads that wait on disk.
+    attempts: FairQueue,
+    restorations: FairQueue,
+    /// Each has a few copies of up to 1 MiB in memory.
+    config_map_writers: Semaphore,
+    metrics: Arc<Metrics>,
+    role: watch::Sender<Role>,
+}
+
+/// Runs until SIGTERM or SIGINT.
+pub(crate) fn run(options: Options) -> Result<(), Error> {
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,kiln=info".into());
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+    match options.log_format {
+        LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
+        LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).init(),
+    }
+    // The work is in the children. More threads would only cost memory.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let result = runtime.block_on(serve(options));
+    runtime.shutdown_timeout(Duration::from_secs(2));
+    result
+}
+
+async fn serve(options: Options) -> Result<(), Error> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let context = Arc::new(Context::new(options).await?);
+    let (options, servers, stop) = (&context.options, TaskTracker::new(), CancellationToken::new());
+    let listen = async |address: SocketAddr, routes: Router<Arc<Context>>| {
+        let listener =
+            TcpListener::bind(address).await.map_err(|cause| format!("can't listen on {address}: {cause}"))?;
+        let listener = axum::serve::ListenerExt::tap_io(listener, |connection| _ = connection.set_nodelay(true));
+        let server = axum::serve(listener, routes.with_state(context.clone()));
+        servers.spawn(server.with_graceful_shutdown(stop.clone().cancelled_owned()).into_future());
+        Ok::<_, Error>(())
+    };
+    match options.metrics_listen {
+        Some(address) => {
+            listen(address, server::metrics_routes()).await?;
+            listen(options.listen, server::main_routes()).await?;
+        }
+        None => listen(options.listen, server::main_routes().merge(server::metrics_routes())).await?,
+    }
+    info!(version = env!("CARGO_PKG_VERSION"), address = %options.listen, "started");
+
+    let mut candidate = options.leader_elect.then(|| {
+        let namespace = options.lease_namespace.as_deref().unwrap_or(context.client.default_namespace());
+        Candidate::new(Api::namespaced(context.client.clone(), namespace), options.lease_name(), options.peer_url())
+    });
+    let campaign = async {
+        context.cache.synced().await;
+        match &mut candidate {
+            Some(candidate) => candidate.campaign(&context.role).await,
+            None => drop(context.role.send_replace(Role::Leader)),
+        }
+    };
+    tokio::select! {
+        _ = async { tokio::join!(campaign, act_while_leading(&context)) } => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+
+    info!("stopping");
+    if let Some(candidate) = &candidate {
+        candidate.resign().await;
+    }
+    stop.cancel();
+    servers.close();
+    let _ = timeout(DRAIN, servers.wait()).await;
+    Ok(())
+}
+
+async fn act_while_leading(context: &Arc<Context>) {
+    let mut role = context.role.subscribe();
+    while role.wait_for(|role| *role == Role::Leader).await.is_ok() {
+        info!("leading");
+        tokio::select! {
+            () = lead(context) => {}
+            _ = role.wait_for(|role| *role != Role::Leader) => warn!("no longer leading"),
+        }
+    }
+}
+
+async fn lead(context: &Arc<Context>) {
+    // Until the store is known, every artifact would seem lost.
+    while let Err(error) = context.store.scan().await {
+        warn!(%error, "can't read the store");
+        sleep(Duration::from_secs(5)).await;
+    }
+    context.builder.hand_over(false);
+    tokio::join!(reconcile::run(context.clone()), tend_store(context));
+}
+
+async fn tend_store(context: &Context) {
+    let retention = context.options.store_retention;
+    loop {
+        sleep((retention / 4).clamp(Duration::from_secs(1), Duration::from_secs(300))).await;
+        match context.store.scan().await {
+            Ok(true) => context.cache.wake_where(|_| true),
+            Ok(false) => {}
+            Err(error) => warn!(%error, "can't read the store"),
+        }
+        if let Err(error) = context.store.collect(retention).await {
+            warn!(%error, "can't collect the store");
+        }
+    }
+}
+
+impl Context {
+    async fn new(options: Options) -> Result<Self, Error> {
+        let web = source::Client::new(Guard::Public { allowed: options.allow_source.clone() })?;
+        let peers = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(3));
+        let peers = peers.read_timeout(Duration::from_secs(60)).build()?;
+
+        let config = kube::Config::infer().await.map_err(|cause| format!("can't find a cluster: {cause}"))?;
+        let patient_for = |seconds| {
+            let mut config = config.clone();
+            config.read_timeout = Some(Duration::from_secs(seconds));
+            kube::Client::try_from(config)
+        };
+        // A quiet watch ends by itself after 290 s.
+        let (client, watch_client) = (patient_for(30)?, patient_for(300)?);
+        let scope = Scope { namespaces: options.namespace_selector.clone(), models: options.model_selector.clone() };
+        let cache = Cache::start(&watch_client, scope);
+
+        let roots = cache.clone();
+        let store =
+            Store::open(&options.store, bucket(&options)?, options.store_limit, Box::new(move || roots.blobs()));
+        let store = Arc::new(store.map_err(|cause| format!("can't use {}: {cause}", options.store.display()))?);
+        let jobs = options.job_image.clone().map(|image| {
+            let callback_url = options.job_callback_url.clone().unwrap_or_else(|| options.advertise_url());
+            Jobs::new(client.clone(), image, options.job_node_selector.iter().cloned().collect(), callback_url)
+        });
+        let metrics = Arc::new(Metrics::new());
+        Ok(Self {
+            base_url: options.advertise_url(),
+            builder: Builder::new(&options, jobs, store.clone(), metrics.clone()),
+            attempts: FairQueue::with_headroom(options.max_builds().saturating_mul(4).max(32)),
+            restorations: FairQueue::with_headroom(16),
+            config_map_writers: Semaphore::new(4),
+            role: watch::Sender::new(Role::Standby { leader_url: None }),
+            options,
+            client,
+            web,
+            peers,
+            cache,
+            store,
+            metrics,
+        })
+    }
+
+    fn url_of(&self, digest: &str) -> String {
+        format!("{}/artifacts/{}", self.base_url, digest.replacen(':', "/", 1))
+    }
+
+    fn is_leader(&self) -> bool {
+        *self.role.borrow() == Role::Leader
+    }
+}
+
+/// The administrator chose this address, so it isn't guarded.
+fn bucket(options: &Options) -> Result<Option<Bucket>, Error> {
+    let Some(url) = options.store_url.clone() else { return Ok(None) };
+    let (endpoint, region) = (options.store_endpoint.clone(), options.store_region.clone());
+    let remote = Remote { url, endpoint, region, credentials: Credentials::from_environment(), ..Remote::default() };
+    Ok(Some(Bucket::open(&source::Client::new(Guard::Open)?, &remote)?))
+}
+
+/// Everything behind these locks is valid between any two statements.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,138 @@
+//! The HTTP side: artifacts, probes, metrics, and the exchange with build Jobs.
+
+use std::{io, path::Path as FilePath, sync::Arc};
+
+use axum::{
+    Router,
+    body::Body,
+    extract::{Path, State},
+    http::{HeaderMap, HeaderValue, Method, StatusCode, header},
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use futures::{FutureExt, TryStreamExt};
+use serde::Deserialize;
+use tokio_util::io::{ReaderStream, StreamReader};
+use tracing::warn;
+
+use super::{Context, election::Role, metrics};
+use crate::{
+    build::job::{Admission, Exchange},
+    store::Digest,
+};
+
+/// Marks a request from a standby, so that two of them never pass one back and forth.
+const FORWARDED: &str = "modelkiln-forwarded";
+
+type Shared = State<Arc<Context>>;
+type Reply<T = Response> = Result<T, StatusCode>;
+
+pub(super) fn main_routes() -> Router<Arc<Context>> {
+    Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(ready))
+        .route("/artifacts/sha256/{hex}", get(artifact))
+        .route("/artifacts/sha256/{hex}/{name}", get(artifact))
+        .route("/builds/{namespace}/{job}", get(give_task).put(take_result))
+}
+
+pub(super) fn metrics_routes() -> Router<Arc<Context>> {
+    let kind = [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
+    Router::new().route("/metrics", get(async move |State(context): Shared| (kind, metrics::render(&context))))
+}
+
+/// A standby is ready too, since it serves artifacts.
+async fn ready(State(context): Shared) -> (StatusCode, &'static str) {
+    match context.cache.synced().now_or_never() {
+        Some(()) => (StatusCode::OK, "ok\n"),
+        None => (StatusCode::SERVICE_UNAVAILABLE, "the caches aren't filled yet: are the CRDs installed?\n"),
+    }
+}
+
+#[derive(Deserialize)]
+struct Address {
+    hex: String,
+    /// Only chooses the content type.
+    #[serde(default)]
+    name: String,
+}
+
+async fn artifact(State(context): Shared, method: Method, Path(address): Path<Address>, headers: HeaderMap) -> Reply {
+    let digest = Digest::parse(&address.hex).ok_or(StatusCode::NOT_FOUND)?;
+    let expected = context.store.contains(&address.hex);
+    let mut response = match context.store.get(digest).await.map_err(unavailable)? {
+        Some(copy) => send_file(&copy.path).await?,
+        None if expected && context.is_leader() => {
+            let (cache, digest) = (&context.cache, digest.to_string());
+            cache.wake_where(|model| model.status.devices.iter().flat_map(|d| d.digests()).any(|own| own == digest));
+            return Err(StatusCode::SERVICE_UNAVAILABLE);
+        }
+        None if headers.contains_key(FORWARDED) => return Err(StatusCode::NOT_FOUND),
+        None => ask_leader(&context, method, digest).await?,
+    };
+    let kind = match address.name.rsplit_once('.') {
+        Some((_, "html")) => "text/html; charset=utf-8",
+        Some((_, "json")) => "application/json",
+        _ => "application/octet-stream",
+    };
+    let fixed = [
+        (header::CONTENT_TYPE, kind),
+        (header::CACHE_CONTROL, "private, max-age=31536000, immutable"),
+        // The content is a tenant's.
+        (header::CONTENT_SECURITY_POLICY, "sandbox allow-scripts"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::REFERRER_POLICY, "no-referrer"),
+    ];
+    response.headers_mut().extend(fixed.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    Ok(response)
+}
+
+async fn ask_leader(context: &Context, method: Method, digest: Digest) -> Reply {
+    let leader = match &*context.role.borrow() {
+        Role::Leader => return Err(StatusCode::NOT_FOUND),
+        Role::Standby { leader_url } => leader_url.clone().ok_or(StatusCode::SERVICE_UNAVAILABLE)?,
+    };
+    let request = context.peers.request(method, format!("{leader}/artifacts/sha256/{}", digest.hex()));
+    let answer = request.header(FORWARDED, "1").send().await.map_err(unavailable)?;
+    if answer.status() != StatusCode::OK {
+        return Err(answer.status());
+    }
+    let length = answer.headers().get(header::CONTENT_LENGTH).map(|length| [(header::CONTENT_LENGTH, length.clone())]);
+    Ok((length, Body::from_stream(answer.bytes_stream())).into_response())
+}
+
+async fn give_task(State(context): Shared, Path(job): Path<(String, String)>, headers: HeaderMap) -> Reply {
+    send_file(&admit(&context, job, &headers).await?.task()).await
+}
+
+async fn take_result(
+    State(context): Shared,
+    Path(job): Path<(String, String)>,
+    headers: HeaderMap,
+    body: Body,
+) -> Reply<()> {
+    let result = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
+    admit(&context, job, &headers).await?.deliver(result).await.map_err(unavailable)
+}
+
+async fn admit(context: &Context, (namespace, job): (String, String), headers: &HeaderMap) -> Reply<Exchange> {
+    let jobs = context.builder.jobs.as_ref().ok_or(StatusCode::NOT_FOUND)?;
+    let token = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+    match jobs.admit(&namespace, &job, token.ok_or(StatusCode::UNAUTHORIZED)?).await.map_err(unavailable)? {
+        Admission::Granted(exchange) => Ok(exchange),
+        Admission::Refused => Err(StatusCode::FORBIDDEN),
+        Admission::NotAwaited => Err(StatusCode::SERVICE_UNAVAILABLE),
+    }
+}
+
+/// The file may be deleted once this returns.
+async fn send_file(path: &FilePath) -> Reply {
+    let file = tokio::fs::File::open(path).await.map_err(unavailable)?;
+    let length = [(header::CONTENT_LENGTH, file.metadata().await.map_err(unavailable)?.len())];
+    Ok((length, Body::from_stream(ReaderStream::with_capacity(file, 1 << 16))).into_response())
+}
+
+fn unavailable(error: impl std::fmt::Display) -> StatusCode {
+    warn!(%error, "can't answer a request");
+    StatusCode::SERVICE_UNAVAILABLE
+}

@@ -1,0 +1,303 @@
+//! Artifacts by digest, on disk or in S3. Nothing leaves the store without being checked against its digest.
+
+mod backend;
+
+use std::{
+    collections::{HashMap, HashSet},
+    fmt, fs, io,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard},
+    time::{Duration, Instant},
+};
+
+use serde::{Serialize, de::DeserializeOwned};
+use tempfile::TempDir;
+use tokio::{sync::RwLock, task::spawn_blocking};
+use tracing::warn;
+
+use self::backend::Backend;
+pub(crate) use self::backend::LocalCopy;
+use crate::source::{digest, s3::Bucket};
+
+/// How long the result of a build is remembered for other Models with the same key.
+const RECORD_LIFETIME: Duration = Duration::from_secs(24 * 3600);
+
+/// A parsed SHA-256 digest, and so a safe file name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Digest([u8; 32]);
+
+impl Digest {
+    /// Takes the hexadecimal digits, with or without `sha256:`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut bytes = [0; 32];
+        hex::decode_to_slice(text.strip_prefix("sha256:").unwrap_or(text), &mut bytes).ok()?;
+        Some(Self(bytes))
+    }
+
+    /// The digest of a value's JSON.
+    pub fn of(value: &impl Serialize) -> Self {
+        let json = serde_json::to_vec(value).expect("only plain data is digested");
+        Self(<sha2::Sha256 as sha2::Digest>::digest(json).into())
+    }
+
+    pub async fn of_file(path: &Path) -> io::Result<Self> {
+        let path = path.to_owned();
+        let text = spawn_blocking(move || digest::of_file(&path)).await??;
+        Ok(Self::parse(&text).expect("a digest was just computed"))
+    }
+
+    pub fn hex(&self) -> String {
+        hex::encode(self.0)
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "sha256:{}", self.hex())
+    }
+}
+
+/// Keeps a blob from being collected, until a status refers to it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Hold(Arc<()>);
+
+struct Blob {
+    size: u64,
+    last_needed: Instant,
+    hold: Hold,
+}
+
+/// A blob that was just stored.
+pub(crate) struct Stored {
+    pub digest: Digest,
+    pub size: u64,
+    pub hold: Hold,
+}
+
+/// Lists the blobs that statuses refer to.
+pub(crate) type Roots = Box<dyn Fn() -> HashSet<Digest> + Send + Sync>;
+
+pub(crate) struct Store {
+    dir: PathBuf,
+    backend: Backend,
+    limit: u64,
+    roots: Roots,
+    index: Mutex<Index>,
+    /// Writers share it and the collector takes it whole, so that a blob isn't deleted while it is stored again.
+    changes: RwLock<()>,
+}
+
+#[derive(Default)]
+struct Index {
+    blobs: HashMap<Digest, Blob>,
+    bytes: u64,
+}
+
+impl Index {
+    fn insert(&mut self, digest: Digest, size: u64) -> Hold {
+        let blob = self.blobs.entry(digest).or_insert_with(|| {
+            self.bytes += size;
+            Blob { size, last_needed: Instant::now(), hold: Hold::default() }
+        });
+        blob.hold.clone()
+    }
+
+    fn remove(&mut self, digest: Digest) {
+        self.bytes -= self.blobs.remove(&digest).map_or(0, |blob| blob.size);
+    }
+}
+
+impl Store {
+    /// `dir` also holds work in progress, and only that if there is a bucket. Call [`Self::scan`] before writing.
+    pub fn open(dir: &Path, bucket: Option<Bucket>, limit: u64, roots: Roots) -> io::Result<Self> {
+        let dir = std::path::absolute(dir)?;
+        // What a killed controller left behind.
+        if dir.join("work").exists() {
+            fs::remove_dir_all(dir.join("work"))?;
+        }
+        fs::create_dir_all(dir.join("work"))?;
+        let backend = bucket.map_or_else(|| Backend::Disk(dir.join("sha256")), Backend::S3);
+        Ok(Self { dir, backend, limit, roots, index: Mutex::default(), changes: RwLock::default() })
+    }
+
+    /// An empty folder on the store's file system.
+    pub fn workspace(&self) -> io::Result<TempDir> {
+        fs::create_dir_all(self.dir.join("work"))?;
+        TempDir::new_in(self.dir.join("work"))
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.index().bytes
+    }
+
+    pub fn contains(&self, digest: &str) -> bool {
+        self.hold(digest).is_some()
+    }
+
+    pub fn hold(&self, digest: &str) -> Option<Hold> {
+        Some(self.index().blobs.get(&Digest::parse(digest)?)?.hold.clone())
+    }
+
+    /// Moves a file of a workspace into the store.
+    pub async fn put(&self, file: &Path) -> io::Result<Stored> {
+        let (digest, size) = (Digest::of_file(file).await?, fs::metadata(file)?.len());
+        let fits = || {
+            let index = self.index();
+            index.blobs.contains_key(&digest) || index.bytes.saturating_add(size) <= self.limit
+        };
+        if !fits() {
+            self.collect(Duration::ZERO).await?;
+        }
+        let _writing = self.changes.read().await;
+        if !fits() {
+            let message = format!("it is at its limit of {} bytes: delete Models, or raise --store-limit", self.limit);
+            return Err(io::Error::new(io::ErrorKind::StorageFull, message));
+        }
+        self.backend.put(digest, file).await?;
+        Ok(Stored { digest, size, hold: self.index().insert(digest, size) })
+    }
+
+    /// A blob that turns out to be missing or corrupt is forgotten, so that its Models restore it.
+    pub async fn get(&self, digest: Digest) -> io::Result<Option<LocalCopy>> {
+        if let Some(copy) = self.backend.get(digest, || self.workspace()).await? {
+            if Digest::of_file(&copy.path).await? == digest {
+                return Ok(Some(copy));
+            }
+            warn!(%digest, "deleting a corrupt blob");
+            self.backend.delete(digest).await?;
+        }
+        self.index().remove(digest);
+        Ok(None)
+    }
+
+    /// Learns what the store really holds, and tells whether anything has gone missing.
+    pub async fn scan(&self) -> io::Result<bool> {
+        let _alone = self.changes.write().await;
+        let found = self.backend.list().await?;
+        let mut index = self.index();
+        let gone: Vec<_> = index.blobs.keys().filter(|digest| !found.contains_key(digest)).copied().collect();
+        gone.iter().for_each(|&digest| index.remove(digest));
+        for (digest, size) in found {
+            index.insert(digest, size);
+        }
+        Ok(!gone.is_empty())
+    }
+
+    /// Deletes the blobs that nothing has needed for `retention`.
+    pub async fn collect(&self, retention: Duration) -> io::Result<()> {
+        let _alone = self.changes.write().await;
+        for digest in self.take_garbage(retention) {
+            self.backend.delete(digest).await?;
+        }
+        let records = self.dir.join("builds");
+        spawn_blocking(move || expire_records(&records)).await?
+    }
+
+    fn take_garbage(&self, retention: Duration) -> Vec<Digest> {
+        let mut index = self.index();
+        // Holds first: one is released only when a status has taken its place.
+        let is_held = |blob: &Blob| Arc::strong_count(&blob.hold.0) > 1;
+        let held: HashSet<_> =
+            index.blobs.iter().filter(|(_, blob)| is_held(blob)).map(|(&digest, _)| digest).collect();
+        let (roots, now) = ((self.roots)(), Instant::now());
+        let mut garbage = Vec::new();
+        for (digest, blob) in &mut index.blobs {
+            if held.contains(digest) || roots.contains(digest) {
+                blob.last_needed = now;
+            } else if now - blob.last_needed >= retention {
+                garbage.push(*digest);
+            }
+        }
+        garbage.iter().for_each(|&digest| index.remove(digest));
+        garbage
+    }
+
+    /// Notes the result of the build with this key. A lost note costs only a rebuild.
+    pub fn remember(&self, key: Digest, result: &impl Serialize) {
+        let records = self.dir.join("builds");
+        let write = || fs::write(records.join(key.hex()), serde_json::to_vec(result)?);
+        if let Err(error) = fs::create_dir_all(&records).and_then(|()| write()) {
+            warn!(%error, "can't record a build");
+        }
+    }
+
+    pub fn recall<T: DeserializeOwned>(&self, key: Digest) -> Option<T> {
+        serde_json::from_slice(&fs::read(self.dir.join("builds").join(key.hex())).ok()?).ok()
+    }
+
+    fn index(&self) -> MutexGuard<'_, Index> {
+        self.index.lock().expect("nothing panics with the index locked")
+    }
+}
+
+fn expire_records(dir: &Path) -> io::Result<()> {
+    fs::create_dir_all(dir)?;
+    for record in fs::read_dir(dir)? {
+        let record = record?;
+        if record.metadata()?.modified()?.elapsed().is_ok_and(|age| age > RECORD_LIFETIME) {
+            fs::remove_file(record.path())?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn store(limit: u64, needed: &[&str]) -> (TempDir, Store) {
+        let roots: HashSet<_> =
+            needed.iter().flat_map(|text| Digest::parse(&digest::of_bytes(text.as_bytes()))).collect();
+        let dir = TempDir::new().unwrap();
+        let store = Store::open(dir.path(), None, limit, Box::new(move || roots.clone())).unwrap();
+        (dir, store)
+    }
+
+    async fn put(store: &Store, text: &str) -> io::Result<Stored> {
+        let work = store.workspace()?;
+        fs::write(work.path().join("file"), text)?;
+        store.put(&work.path().join("file")).await
+    }
+
+    #[tokio::test]
+    async fn a_corrupt_blob_is_never_handed_out() {
+        let (_dir, store) = store(100, &[]);
+        let digest = put(&store, "weights").await.unwrap().digest;
+        fs::write(store.get(digest).await.unwrap().unwrap().path, "wEights").unwrap();
+        assert!(store.get(digest).await.unwrap().is_none());
+        assert_eq!((store.contains(&digest.hex()), store.bytes()), (false, 0));
+    }
+
+    #[tokio::test]
+    async fn collection_spares_what_is_referred_to_held_or_recent() {
+        let (_dir, store) = store(100, &["root"]);
+        let (root, garbage) = (put(&store, "root").await.unwrap().digest, put(&store, "garbage").await.unwrap().digest);
+        let held = put(&store, "held").await.unwrap();
+        store.collect(Duration::from_secs(3600)).await.unwrap();
+        assert!(store.contains(&garbage.hex()));
+        store.collect(Duration::ZERO).await.unwrap();
+        for (digest, kept) in [(root, true), (held.digest, true), (garbage, false)] {
+            assert_eq!(store.get(digest).await.unwrap().is_some(), kept);
+        }
+    }
+
+    #[tokio::test]
+    async fn a_full_store_makes_room_or_refuses() {
+        let (_dir, store) = store(10, &["aaaa", "cccc"]);
+        for text in ["aaaa", "bbbb", "cccc", "aaaa"] {
+            put(&store, text).await.unwrap();
+        }
+        assert_eq!(put(&store, "dddd").await.err().map(|error| error.kind()), Some(io::ErrorKind::StorageFull));
+        assert_eq!(store.bytes(), 8);
+    }
+
+    #[tokio::test]
+    async fn a_scan_notices_a_wiped_disk() {
+        let (dir, store) = store(100, &[]);
+        put(&store, "weights").await.unwrap();
+        assert!(!store.scan().await.unwrap());
+        fs::remove_dir_all(dir.path()).unwrap();
+        assert!(store.scan().await.unwrap());
+        assert_eq!(put(&store, "again").await.unwrap().size, store.bytes());
+    }
+}
