@@ -3,6 +3,7 @@
 pub(crate) mod decompositions;
 pub(crate) mod detect;
 pub(crate) mod einsum;
+pub(crate) mod flexbuffer;
 mod inputs;
 pub(crate) mod lower;
 pub(crate) mod onnx;

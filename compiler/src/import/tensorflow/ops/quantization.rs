@@ -1,0 +1,71 @@
+//! The ops that quantization-aware training leaves in a float graph.
+
+use std::sync::Arc;
+
+use super::{
+    super::call::{Call, last_axis},
+    Rule::*,
+    Rules,
+};
+use crate::{
+    Result,
+    error::ensure,
+    import::lower::axis,
+    ir::{Builder, Granularity, Op, Quant, Rounding, Value},
+};
+
+pub(super) const RULES: Rules = &[
+    (
+        "FakeQuantWithMinMaxArgs",
+        One(|b, n| fake_quant(b, n, &[(n.float_or("min", -6.0)?, n.float_or("max", 6.0)?)], Granularity::Tensor)),
+    ),
+    ("FakeQuantWithMinMaxVars", One(|b, n| fake_quant(b, n, &ranges(b, n)?, Granularity::Tensor))),
+    (
+        "FakeQuantWithMinMaxVarsPerChannel",
+        One(|b, n| fake_quant(b, n, &ranges(b, n)?, Granularity::Axis(last_axis(b, n.input(0)?)?))),
+    ),
+    ("QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAndDequantizeV4", One(round_trip)),
+];
+
+fn ranges(b: &Builder, n: &Call) -> Result<Vec<(f32, f32)>> {
+    let (lows, highs) = (n.constant(b, 1)?.to_f64s(), n.constant(b, 2)?.to_f64s());
+    Ok(lows.into_iter().zip(highs).map(|(low, high)| (low as f32, high as f32)).collect())
+}
+
+fn checked_bits(bits: i64) -> Result<i64> {
+    ensure!((2..=16).contains(&bits), UnsupportedOps, "{bits} bits");
+    Ok(bits)
+}
+
+/// Each range is nudged until zero is one of its steps. The steps are numbered as signed integers, as runtimes do.
+fn fake_quant(b: &mut Builder, n: &Call, ranges: &[(f32, f32)], granularity: Granularity) -> Result<Value> {
+    let half = 1 << (checked_bits(n.int_or("num_bits", 8)?)? - 1);
+    let (first, last) = (f32::from(n.flag("narrow_range")?), (2 * half - 1) as f32);
+    let nudged = ranges.iter().map(|&(low, high)| {
+        // A channel that never saw a value has an empty range, and gives zeros.
+        let scale = if (low, high) == (0.0, 0.0) { f32::MIN_POSITIVE } else { (high - low) / (last - first) };
+        (scale, (first - low / scale).clamp(first, last).round() as i32 - half)
+    });
+    let (scales, zero_points) = nudged.unzip();
+    let quant = Arc::new(Quant { scales, zero_points, granularity });
+    b.op(Op::FakeQuant { quant, min: first as i32 - half, max: half - 1, rounding: Rounding::Up }, &[n.input(0)?])
+}
+
+/// Symmetric about zero, with the finest steps that reach both ends of the range.
+fn round_trip(b: &mut Builder, n: &Call) -> Result<Value> {
+    let (x, is_v3) = (n.input(0)?, n.op().ends_with("V3"));
+    ensure!(n.flag_or("range_given", is_v3)?, UnsupportedOps, "its range is known only at run time");
+    let half: i32 = 1 << (checked_bits(if is_v3 { n.int(b, 3)? } else { n.int_or("num_bits", 8)? })? - 1);
+    let narrow = i32::from(n.flag("narrow_range")?);
+    let (min, max) = if n.flag_or("signed_input", true)? { (narrow - half, half - 1) } else { (0, 2 * half - 1) };
+    let step = |end: f32, steps: i32| if end * steps as f32 > 0.0 { end / steps as f32 } else { 0.0 };
+    let ranges = ranges(b, n)?;
+    let scales: Vec<f32> = ranges.iter().map(|&(low, high)| step(low, min).max(step(high, max))).collect();
+    let granularity = match n.int_or("axis", -1)? {
+        -1 => Granularity::Tensor,
+        given => Granularity::Axis(axis(given, b.rank(x))?),
+    };
+    let rounding = if n.text_or("round_mode", "")? == "HALF_UP" { Rounding::Up } else { Rounding::ToEven };
+    let quant = Arc::new(Quant { zero_points: vec![0; scales.len()], scales, granularity });
+    b.op(Op::FakeQuant { quant, min, max, rounding }, &[x])
+}
