@@ -6,8 +6,10 @@ mod activations;
 mod affine;
 mod arithmetic;
 mod attention;
+mod channels;
 mod control;
 mod cse;
+mod demand;
 mod fold;
 mod freeze;
 mod fuse;
@@ -15,42 +17,59 @@ mod interface;
 mod layer;
 mod layers;
 mod layout;
+mod lookups;
 mod matching;
 mod movement;
 mod narrow;
 mod normalization;
 mod shuffle;
+#[cfg(test)]
+mod tests;
+mod tune;
 
 pub(crate) use interface::expose_channels_last;
 
 use crate::{
-    Device, Result,
+    Device, Mode, Result,
     ir::{Builder, Graph, Module, Node, Rewrite},
 };
 
 /// What all devices share, in order. Every rewrite also drops dead code, and folds shapes and small constants.
 pub(crate) const PASSES: &[Pass] = &[
     module("freeze", freeze::freeze_read_only_variables),
-    module("inline", control::inline_small).after(&["freeze"]),
-    graph("forward-variables", freeze::forward_variables).after(&["inline"]),
-    rules("simplify", SIMPLIFY),
+    module("inline", control::inline_small),
+    graph("forward-variables", freeze::forward_variables),
+    rules("simplify", &[movement::simplify, arithmetic::simplify]),
     graph("cse", cse::merge_common_subexpressions),
-    rules("layers", &[layers::recognise]).after(&["freeze"]).before(&["fold"]),
+    rules("layers", &[layers::recognise, lookups::simplify]),
+    graph("layout", layout::assign_layouts),
+    rules("simplify-again", &[shuffle::merge, movement::simplify, arithmetic::simplify, lookups::simplify]),
+    graph("cse-again", cse::merge_common_subexpressions),
+    rules("composites", &[activations::recognise, normalization::recognise, attention::simplify, layers::recognise]),
     graph("fold", fold::fold_constants),
-    graph("layout", layout::assign_layouts).after(&["cse"]),
-    rules("simplify-layouts", &[shuffle::merge, layers::recognise, movement::simplify, arithmetic::simplify])
-        .after(&["layout"]),
-    graph("cse-layouts", cse::merge_common_subexpressions),
-    rules("composites", &[activations::recognise, normalization::recognise, attention::simplify])
-        .after(&["simplify", "cse"])
-        .before(&["fold-batch-norm", "fuse"]),
-    graph("fold-layouts", fold::fold_constants).after(&["layout"]),
-    rules("fold-batch-norm", &[affine::fold]).after(&["freeze", "layout", "fold-layouts"]),
-    rules("fuse", &[fuse::padding, fuse::activation, shuffle::merge, movement::simplify]).after(&["fold-batch-norm"]),
+    rules("fold-batch-norm", &[affine::fold, lookups::simplify]),
+    rules("fuse", &[fuse::padding, fuse::activation, shuffle::merge, movement::simplify]),
+    graph("demand", demand::compute_only_what_is_read),
+    rules("dead-channels", &[channels::remove_dead, shuffle::merge, movement::simplify]),
     graph("narrow", narrow::narrow_int64),
 ];
 
-const SIMPLIFY: &[Rule] = &[movement::simplify, arithmetic::simplify];
+/// Why the order is what it is: the first pass of each row must run before the second.
+#[cfg(test)]
+const ORDER: &[(&str, &str, &str)] = &[
+    ("freeze", "inline", "a frozen variable may decide a branch"),
+    ("freeze", "layers", "only a constant is a layer's weights"),
+    ("layers", "fold", "a weight's transposes cancel before any is evaluated"),
+    ("cse", "layout", "a value that is transposed twice would pay twice"),
+    ("layout", "fold", "constants follow their ops to the other layout"),
+    ("layout", "fold-batch-norm", "transposes stand between a convolution and its batch norm"),
+    ("simplify", "composites", "patterns know one form of each step"),
+    ("cse-again", "composites", "patterns compare values by identity"),
+    ("composites", "fold-batch-norm", "a layer would take in a part of the pattern"),
+    ("fold", "fold-batch-norm", "weights must be constants to be scaled"),
+    ("fold-batch-norm", "fuse", "no shift passes a fused activation"),
+    ("fuse", "dead-channels", "a ReLU is what makes a channel dead"),
+];
 
 pub(crate) fn optimise(module: Module) -> Result<Module> {
     PASSES.iter().try_fold(module, |module, pass| pass.run(module))
@@ -61,7 +80,9 @@ pub(crate) fn specialise(mut module: Module, device: &Device) -> Result<Module> 
     if device.narrow_io {
         module = interface::narrow_io(module)?.map_all_graphs(narrow::narrow_int64)?;
     }
-    Ok(module)
+    // The cost of a float layer says little of its integer form.
+    let runs_in_float = device.quantization.as_ref().is_none_or(|quantization| quantization.mode == Mode::Fp16);
+    if runs_in_float { tune::tune(module, device) } else { Ok(module) }
 }
 
 type Rule = fn(&mut Builder, &Node) -> Rewrite;
@@ -69,9 +90,6 @@ type Rule = fn(&mut Builder, &Node) -> Rewrite;
 pub(crate) struct Pass {
     pub name: &'static str,
     action: Action,
-    /// Ordering constraints, which a test checks.
-    after: &'static [&'static str],
-    before: &'static [&'static str],
 }
 
 enum Action {
@@ -82,26 +100,18 @@ enum Action {
 }
 
 const fn module(name: &'static str, run: fn(Module) -> Result<Module>) -> Pass {
-    Pass { name, action: Action::Module(run), after: &[], before: &[] }
+    Pass { name, action: Action::Module(run) }
 }
 
 const fn graph(name: &'static str, run: fn(Graph) -> Result<Graph>) -> Pass {
-    Pass { name, action: Action::Graph(run), after: &[], before: &[] }
+    Pass { name, action: Action::Graph(run) }
 }
 
 const fn rules(name: &'static str, rules: &'static [Rule]) -> Pass {
-    Pass { name, action: Action::Rules(rules), after: &[], before: &[] }
+    Pass { name, action: Action::Rules(rules) }
 }
 
 impl Pass {
-    const fn after(self, after: &'static [&'static str]) -> Self {
-        Self { after, ..self }
-    }
-
-    const fn before(self, before: &'static [&'static str]) -> Self {
-        Self { before, ..self }
-    }
-
     pub fn run(&self, module: Module) -> Result<Module> {
         let module = match self.action {
             Action::Module(run) => run(module),
