@@ -116,14 +116,14 @@ fn unshuffled_rows(b: &mut Builder, node: &Node) -> Rewrite {
     replace(layer.build(b)?)
 }
 
-/// A layer takes rows in any shape, so reshapes to a matrix and back are needless.
+/// A layer takes rows in any shape, so one reshape does for two around it.
 fn unflattened(b: &mut Builder, rows: Value, shape: &Shape) -> Rewrite {
     require!(let Some(dense @ Node { op: Op::FullyConnected { .. }, .. }) = sole_producer(b, rows));
     require!(let Some(mut layer) = Layer::of(b, &dense));
     require!(let Some(Node { op: Op::Reshape(_), inputs, .. }) = b.plain_producer(layer.x));
     let (original, flat) = (b.shape(inputs[0]), b.shape(layer.x));
-    require!(is_known(shape) && original.last() == flat.last() && shape.last() == b.shape(rows).last());
-    require!(original[..original.rank() - 1] == shape[..shape.rank() - 1]);
+    require!(is_known(shape) && original.last() == flat.last() && shape.free_dims() <= 1);
     layer.x = inputs[0];
-    layer.build(b).and_then(replace)
+    let rows = layer.build(b)?;
+    replace(b.reshape(rows, shape)?)
 }

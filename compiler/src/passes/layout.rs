@@ -2,7 +2,7 @@
 //!
 //! Importers wrap channels-last ops in transposes. Most other ops can run in either layout, so each gets a side, *plain*
 //! or *permuted*, and a value pays for a transpose if its producer and readers are not all on one side. The cheapest
-//! choice is a minimum cut. Nothing here knows what a channel is: it serves any permutation that the graph also undoes.
+//! choice is a minimum cut. Nothing here knows what a channel is: it serves any permutation that the graph has.
 
 use std::sync::Arc;
 
@@ -36,12 +36,12 @@ fn transposed_by<'a>(graph: &Graph, node: &'a Node) -> Option<&'a Dims> {
     }
 }
 
-/// Of each order that the graph has with its inverse, the one that moves an early axis last. Commonest first.
+/// Of each order and its inverse, the one that moves an early axis last. Commonest first.
 fn permutations(graph: &Graph) -> Vec<Dims> {
-    let counts = graph.nodes().filter_map(|node| transposed_by(graph, node)).counts();
-    let undone = |order: &&&Dims| counts.contains_key(&inverse(order)) && order.last() <= inverse(order).last();
-    let by_count = counts.keys().filter(undone).sorted_by_key(|order| (std::cmp::Reverse(counts[*order]), **order));
-    by_count.take(MAX_PERMUTATIONS).map(|&order| order.clone()).collect()
+    let forward = |order: &Dims| std::cmp::min_by(order.clone(), inverse(order), |a, b| a.iter().rev().cmp(b.iter().rev()));
+    let counts = graph.nodes().filter_map(|node| transposed_by(graph, node)).map(forward).counts();
+    let by_count = counts.into_iter().sorted_by(|a, b| (b.1, &a.0).cmp(&(a.1, &b.0)));
+    by_count.take(MAX_PERMUTATIONS).map(|(order, _)| order).collect()
 }
 
 #[derive(Clone, Copy, PartialEq)]
