@@ -69,7 +69,8 @@ impl Weighted {
     fn build(mut self, b: &mut Builder, x: Value, axis: usize, kept: &[usize]) -> Result<Value> {
         let (size, inner) = (self.weights.dims()[axis], self.weights.dims()[axis + 1..].iter().product::<usize>());
         let values = self.weights.values::<f32>();
-        let blocks = values.chunks(size * inner).flat_map(|block| kept.iter().flat_map(|&i| &block[i * inner..][..inner]));
+        let blocks =
+            values.chunks(size * inner).flat_map(|block| kept.iter().flat_map(|&i| &block[i * inner..][..inner]));
         let mut dims = self.weights.dims().to_vec();
         dims[axis] = kept.len();
         self.layer.weights = b.constant(Tensor::new(&dims, blocks.copied().collect()));
@@ -133,23 +134,25 @@ pub(super) fn remove_dead(b: &mut Builder, node: &Node) -> Rewrite {
     let (channels, outputs) = (first.bias.len(), second.bias.len());
     let (row_len, taps) = (first.weights.len() / channels, second.weights.len() / outputs / channels);
     let is_suspect = |&channel: &usize| {
-        [(&first.weights, channel * row_len), (&second.weights, channel)].iter().any(|(weights, at)| {
-            bytemuck::pod_read_unaligned::<f32>(&weights.bytes()[4 * at..][..4]).abs() < SUSPECT
-        })
+        [(&first.weights, channel * row_len), (&second.weights, channel)]
+            .iter()
+            .any(|(weights, at)| bytemuck::pod_read_unaligned::<f32>(&weights.bytes()[4 * at..][..4]).abs() < SUSPECT)
     };
     let suspects = (0..channels).filter(is_suspect).collect_vec();
     require!(!suspects.is_empty());
 
     let is_padded = matches!(second.layer.op, Op::Conv { window, .. } if !window.is_unpadded());
     let (rows, columns) = (first.weights.values::<f32>(), second.weights.values::<f32>());
-    let tolerances = second.bias.iter().map(|&bias| f64::from(bias.abs()) * ROUNDING / (channels * taps) as f64).collect_vec();
+    let tolerances =
+        second.bias.iter().map(|&bias| f64::from(bias.abs()) * ROUNDING / (channels * taps) as f64).collect_vec();
     let mut is_dead = vec![false; channels];
     for channel in suspects {
         let range = range(&first, &rows[channel * row_len..][..row_len], &steps, channel);
         // The middle of the range joins the bias, unless padding makes it differ from place to place.
         let middle = if is_padded { 0.0 } else { range.low.midpoint(range.high) };
         let radius = (range.high - middle).max(middle - range.low);
-        let column = || columns[channel..].iter().step_by(channels).map(|&w| f64::from(w)).zip((0..).map(|tap| tap / taps));
+        let column =
+            || columns[channel..].iter().step_by(channels).map(|&w| f64::from(w)).zip((0..).map(|tap| tap / taps));
         is_dead[channel] = column().all(|(weight, output)| weight.abs() * radius <= tolerances[output]);
         if is_dead[channel] {
             column().for_each(|(weight, output)| second.bias[output] += (weight * middle) as f32);

@@ -11,13 +11,15 @@ use crate::{
 
 /// A loop is unrolled if that takes at most this many nodes. A delegate can then run it in one piece.
 const SMALL_LOOP_NODES: usize = 2048;
+/// The same, for a device that can't run the loop as it is.
+const NEEDED_LOOP_NODES: usize = 16_384;
 
 pub(super) fn inline_small(module: Module) -> Result<Module> {
-    inline(module, SMALL_LOOP_NODES)
+    module.map_graphs(|graph| Inliner { loop_nodes: SMALL_LOOP_NODES }.run(graph))
 }
 
-pub(super) fn inline(module: Module, loop_nodes: usize) -> Result<Module> {
-    module.map_graphs(|graph| Inliner { loop_nodes }.run(graph))
+pub(super) fn inline_where_needed(module: Module) -> Result<Module> {
+    module.map_graphs(|graph| Inliner { loop_nodes: NEEDED_LOOP_NODES }.run(graph))
 }
 
 #[derive(Clone, Copy)]

@@ -37,7 +37,9 @@ pub(super) fn compute_only_what_is_read(graph: Graph) -> Result<Graph> {
                 let operands: Values = operands.flatten().try_collect()?;
                 b.op_many(op, &operands)?
             }
-            None => b.copy(&graph, node, &node.inputs.iter().filter_map(|input| made[input.index()]).collect::<Values>())?,
+            None => {
+                b.copy(&graph, node, &node.inputs.iter().filter_map(|input| made[input.index()]).collect::<Values>())?
+            }
         };
         node.outputs.iter().zip(results).for_each(|(output, result)| made[output.index()] = Some(result));
     }
@@ -58,7 +60,9 @@ fn parts(graph: &Graph) -> Vec<Option<Spans>> {
         for &input in &node.inputs {
             let read = reads.as_mut().and_then(Iterator::next).unwrap_or_else(|| whole(graph, input));
             match &mut parts[input.index()] {
-                Some(spans) => spans.iter_mut().zip(read).filter(|(a, b)| **a != *b).for_each(|(a, _)| *a = Span::Whole),
+                Some(spans) => {
+                    spans.iter_mut().zip(read).filter(|(a, b)| **a != *b).for_each(|(a, _)| *a = Span::Whole)
+                }
                 unread => *unread = Some(read),
             }
         }
@@ -66,7 +70,10 @@ fn parts(graph: &Graph) -> Vec<Option<Spans>> {
     graph.inputs().iter().for_each(|input| parts[input.index()] = None);
     // Moving a slice earlier only pays once it passes a layer.
     for node in graph.nodes() {
-        let is_costly = matches!(node.op, Op::Conv { .. } | Op::DepthwiseConv { .. } | Op::FullyConnected { .. } | Op::MatMul { .. });
+        let is_costly = matches!(
+            node.op,
+            Op::Conv { .. } | Op::DepthwiseConv { .. } | Op::FullyConnected { .. } | Op::MatMul { .. }
+        );
         if !is_costly && node.inputs.iter().all(|input| parts[input.index()].is_none()) {
             node.outputs.iter().for_each(|result| parts[result.index()] = None);
         }
@@ -103,7 +110,8 @@ fn narrowed(graph: &Graph, node: &Node, part: Option<&Spans>) -> Option<(Op, Vec
     let (shape, part) = (graph.shape(result), part.cloned().unwrap_or_else(|| whole(graph, result)));
     let cut = || part.iter().enumerate().filter(|(_, span)| **span != Span::Whole).map(|(axis, span)| (axis, *span));
     let is_last = |axis: usize| axis + 1 == shape.rank();
-    let is_usable = |(axis, span): (usize, Span)| shape[axis].fixed().is_some() && matches!(span, Span::Part { len: 1.., .. });
+    let is_usable =
+        |(axis, span): (usize, Span)| shape[axis].fixed().is_some() && matches!(span, Span::Part { len: 1.., .. });
     cut().all(is_usable).then_some(())?;
     let mut reads = node.inputs.iter().map(|&input| whole(graph, input)).collect_vec();
     let mut op = node.op.clone();
@@ -127,12 +135,15 @@ fn narrowed(graph: &Graph, node: &Node, part: Option<&Spans>) -> Option<(Op, Vec
             (Op::Reshape(to), Span::Part { len, .. }) if node.inputs.len() == 1 => {
                 let from = graph.shape(x);
                 let is_same = |&at: &usize| from[at] == shape[axis] && product(&from[..at]) == product(&shape[..axis]);
-                reads[0][(0..from.rank()).find(is_same).filter(|_| shape[axis] != Dim::ONE && !shape.contains(&Dim::Unknown))?] = span;
+                reads[0][(0..from.rank())
+                    .find(is_same)
+                    .filter(|_| shape[axis] != Dim::ONE && !shape.contains(&Dim::Unknown))?] = span;
                 to.0[axis] = Dim::Fixed(len);
             }
-            (Op::Conv { window, .. } | Op::DepthwiseConv { window, .. }, Span::Part { start: 0, len, step: step @ 1.. })
-                if (1..=2).contains(&axis) && len == shape[axis].nominal().div_ceil(step as usize) =>
-            {
+            (
+                Op::Conv { window, .. } | Op::DepthwiseConv { window, .. },
+                Span::Part { start: 0, len, step: step @ 1.. },
+            ) if (1..=2).contains(&axis) && len == shape[axis].nominal().div_ceil(step as usize) => {
                 window.strides[axis - 1] *= step as usize;
             }
             _ => return None,

@@ -38,7 +38,8 @@ fn transposed_by<'a>(graph: &Graph, node: &'a Node) -> Option<&'a Dims> {
 
 /// Of each order and its inverse, the one that moves an early axis last. Commonest first.
 fn permutations(graph: &Graph) -> Vec<Dims> {
-    let forward = |order: &Dims| std::cmp::min_by(order.clone(), inverse(order), |a, b| a.iter().rev().cmp(b.iter().rev()));
+    let forward =
+        |order: &Dims| std::cmp::min_by(order.clone(), inverse(order), |a, b| a.iter().rev().cmp(b.iter().rev()));
     let counts = graph.nodes().filter_map(|node| transposed_by(graph, node)).map(forward).counts();
     let by_count = counts.into_iter().sorted_by(|a, b| (b.1, &a.0).cmp(&(a.1, &b.0)));
     by_count.take(MAX_PERMUTATIONS).map(|(order, _)| order).collect()

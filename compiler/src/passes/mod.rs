@@ -31,7 +31,8 @@ pub(crate) use interface::expose_channels_last;
 
 use crate::{
     Device, Mode, Result,
-    ir::{Builder, Graph, Module, Node, Rewrite},
+    device::profile,
+    ir::{Builder, Graph, Module, Node, Op, Rewrite},
 };
 
 /// What all devices share, in order. Every rewrite also drops dead code, and folds shapes and small constants.
@@ -77,12 +78,25 @@ pub(crate) fn optimise(module: Module) -> Result<Module> {
 
 /// The changes that depend on the device.
 pub(crate) fn specialise(mut module: Module, device: &Device) -> Result<Module> {
+    let has_loops =
+        module.all_graphs().into_iter().flat_map(Graph::nodes).any(|node| matches!(node.op, Op::While { .. }));
+    if has_loops && needs_straight_code(device) {
+        module = optimise(control::inline_where_needed(module)?)?;
+    }
     if device.narrow_io {
         module = interface::narrow_io(module)?.map_all_graphs(narrow::narrow_int64)?;
     }
     // The cost of a float layer says little of its integer form.
     let runs_in_float = device.quantization.as_ref().is_none_or(|quantization| quantization.mode == Mode::Fp16);
     if runs_in_float { tune::tune(module, device) } else { Ok(module) }
+}
+
+/// Some processor runs no loops, or every tensor needs a range of its own.
+fn needs_straight_code(device: &Device) -> bool {
+    let runs_loops =
+        |rules: &[profile::Rule]| rules.is_empty() || rules.iter().flat_map(|rule| &rule.ops).any(|op| op == "WHILE");
+    let is_integer = device.quantization.as_ref().is_some_and(|it| matches!(it.mode, Mode::Int8 | Mode::Int16x8));
+    is_integer || !device.profile.processors.iter().all(|processor| runs_loops(&processor.takes))
 }
 
 type Rule = fn(&mut Builder, &Node) -> Rewrite;

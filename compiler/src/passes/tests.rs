@@ -7,7 +7,7 @@ use super::*;
 use crate::{
     Profile,
     interpret::{Program, State},
-    ir::{Activation, DType, Op, Signature, Tensor, text},
+    ir::{Activation, DType, Signature, Tensor, text},
 };
 
 fn ops(graph: &Graph) -> String {

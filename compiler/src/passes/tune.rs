@@ -1,11 +1,7 @@
 //! Gives a device's kernels better shapes. Each rewrite does more arithmetic or moves more data than the original, so
 //! it applies only where the device's cost model says that it pays.
 
-use super::{
-    fold::fold_constants,
-    layer::Layer,
-    matching::require,
-};
+use super::{fold::fold_constants, layer::Layer, matching::require};
 use crate::{
     Device, Result, device,
     ir::{Builder, Dim, Graph, Module, Node, Op, Rewrite, Signature, Tensor, Value, Window, replace},
@@ -61,14 +57,16 @@ fn forms(graph: &Graph, layer: &Layer) -> Vec<Form> {
 fn cost(outer: &Graph, node: &Node, form: Form, device: &Device) -> Result<f64> {
     let mut b = Builder::new();
     let x = b.input(outer.ty(node.inputs[0]).clone())?;
-    let mut constants = node.inputs[1..].iter().filter_map(|&input| outer.as_constant(input).cloned().map(|it| b.constant(it)));
+    let mut constants =
+        node.inputs[1..].iter().filter_map(|&input| outer.as_constant(input).cloned().map(|it| b.constant(it)));
     let (weights, bias) = (constants.next().unwrap_or(x), constants.next());
     let result = build(&mut b, Layer { op: node.op.clone(), x, weights, bias, name: node.name.clone() }, form)?;
     let graph = fold_constants(b.finish(&[result]))?;
     let names = || vec![String::new()];
     let signature = Signature { name: String::new(), inputs: names(), outputs: names(), graph };
     let module = legalize(Module { signatures: vec![signature], ..Module::default() }, device)?;
-    Ok(device::latency_nanos(&module.signatures[0].graph, &device.profile))
+    let graph = &module.signatures[0].graph;
+    Ok(graph.nodes().map(|node| device::node_nanos(graph, node, &device.profile)).sum())
 }
 
 fn build(b: &mut Builder, layer: Layer, form: Form) -> Result<Value> {
@@ -89,12 +87,14 @@ fn several_pixels(b: &mut Builder, layer: Layer, mut window: Window, pixels: usi
     let width = (room - kernel[2]) / stride + 1;
     let padded_width = width.next_multiple_of(pixels);
 
-    let shifted = |pixel| b.pad(layer.weights, &[[0, 0], [0, 0], [pixel * stride, (pixels - 1 - pixel) * stride], [0, 0]], None);
+    let shifted =
+        |pixel| b.pad(layer.weights, &[[0, 0], [0, 0], [pixel * stride, (pixels - 1 - pixel) * stride], [0, 0]], None);
     let copies = (0..pixels).map(shifted).collect::<Result<Vec<_>>>()?;
     window.strides[1] *= pixels;
     window.padding[1][1] += ((padded_width - 1) * stride + kernel[2]).saturating_sub(room);
     let op = Op::Conv { window, groups: 1, activation: layer.op.activation() };
-    let wide = Layer { op, weights: b.concat(&copies, 0)?, bias: repeated_bias(b, &layer, pixels), ..layer }.build(b)?;
+    let wide =
+        Layer { op, weights: b.concat(&copies, 0)?, bias: repeated_bias(b, &layer, pixels), ..layer }.build(b)?;
 
     let shape = b.shape(wide).with(2, Dim::Fixed(padded_width)).with(3, Dim::Fixed(kernel[0]));
     let padded = b.reshape(wide, &shape)?;
