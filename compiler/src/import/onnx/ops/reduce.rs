@@ -1,0 +1,197 @@
+//! Reductions, rankings and matrix products.
+
+use super::{Rule::*, Rules, shape};
+use crate::{
+    Result,
+    error::ensure,
+    import::{
+        einsum::einsum,
+        lower::{self, math},
+        onnx::{
+            node::{Node, at_least, axes, missing},
+            proto::Kind,
+        },
+    },
+    ir::{Builder, DType, Dim, Dims, Extreme, Op, Reduce, Unary, Value},
+};
+
+pub(super) const RULES: Rules = &[
+    ("ArgMax", One(|b, n| arg_reduce(b, n, Extreme::Max))),
+    ("ArgMin", One(|b, n| arg_reduce(b, n, Extreme::Min))),
+    ("CumProd", One(cumulative_product)),
+    ("CumSum", One(|b, n| b.op(Cumulative::read(b, n)?.sum(), &[n.input(0)?]))),
+    ("Einsum", One(einsum_node)),
+    ("Gemm", One(|b, n| gemm(b, n, n.inputs()?, n.optional(2)?))),
+    ("MatMul", One(|b, n| matmul(b, n.input(0)?, n.input(1)?))),
+    ("ReduceL1", One(|b, n| sum_between(b, n, Some(Unary::Abs), None))),
+    ("ReduceL2", One(|b, n| sum_between(b, n, Some(Unary::Square), Some(Unary::Sqrt)))),
+    ("ReduceLogSum", One(|b, n| sum_between(b, n, None, Some(Unary::Log)))),
+    ("ReduceLogSumExp", One(log_sum_exp)),
+    ("ReduceMax", One(|b, n| plain(b, n, Reduce::Max))),
+    ("ReduceMean", One(|b, n| plain(b, n, Reduce::Mean))),
+    ("ReduceMin", One(|b, n| plain(b, n, Reduce::Min))),
+    ("ReduceProd", One(|b, n| plain(b, n, Reduce::Product))),
+    ("ReduceSum", One(|b, n| plain(b, n, Reduce::Sum))),
+    ("ReduceSumSquare", One(|b, n| sum_between(b, n, Some(Unary::Square), None))),
+    ("TopK", Many(top_k)),
+];
+
+/// The axes, and whether they stay.
+fn reduced(b: &Builder, n: &Node) -> Result<(Dims, bool)> {
+    let (rank, listed) = (b.rank(n.input(0)?), n.moved_ints(b, 1, "axes")?.unwrap_or_default());
+    let takes_all = !n.flag("noop_with_empty_axes", false)? && listed.is_empty();
+    Ok((if takes_all { (0..rank).collect() } else { axes(&listed, rank)? }, n.flag("keepdims", true)?))
+}
+
+fn reduce(b: &mut Builder, kind: Reduce, x: Value, axes: &[usize], keep_dims: bool) -> Result<Value> {
+    let (kind, of_nothing) = match (kind, b.dtype(x)) {
+        (Reduce::Max, DType::Bool) => (Reduce::Any, 0.0),
+        (Reduce::Min, DType::Bool) => (Reduce::All, 1.0),
+        (Reduce::Max, _) => (kind, f64::NEG_INFINITY),
+        (Reduce::Min, _) => (kind, f64::INFINITY),
+        (Reduce::Product, _) => (kind, 1.0),
+        _ => (kind, 0.0),
+    };
+    let y = b.reduce(kind, x, axes, keep_dims)?;
+    if b.shape(x).elements() == Dim::Fixed(0) {
+        return shape::filled(b, b.dtype(y), &b.shape(y).clone(), of_nothing);
+    }
+    Ok(y)
+}
+
+fn plain(b: &mut Builder, n: &Node, kind: Reduce) -> Result<Value> {
+    let (axes, keep_dims) = reduced(b, n)?;
+    reduce(b, kind, n.input(0)?, &axes, keep_dims)
+}
+
+fn sum_between(b: &mut Builder, n: &Node, before: Option<Unary>, after: Option<Unary>) -> Result<Value> {
+    let (x, (axes, keep_dims)) = (n.input(0)?, reduced(b, n)?);
+    let terms = before.map_or(Ok(x), |kind| b.unary(kind, x))?;
+    let sum = reduce(b, Reduce::Sum, terms, &axes, keep_dims)?;
+    let Some(kind) = after else { return Ok(sum) };
+    let sum = b.cast(sum, DType::F32)?;
+    let y = b.unary(kind, sum)?;
+    b.cast(y, b.dtype(x))
+}
+
+fn log_sum_exp(b: &mut Builder, n: &Node) -> Result<Value> {
+    let (x, (axes, keep_dims)) = (b.cast(n.input(0)?, DType::F32)?, reduced(b, n)?);
+    let peak = reduce(b, Reduce::Max, x, &axes, true)?;
+    // An infinite peak would give NaN.
+    let peak = b.op(Op::Clamp { min: f32::MIN, max: f32::MAX }, &[peak])?;
+    let shifted = b.sub(x, peak)?;
+    let terms = b.unary(Unary::Exp, shifted)?;
+    let sum = reduce(b, Reduce::Sum, terms, &axes, true)?;
+    let log = b.unary(Unary::Log, sum)?;
+    let y = b.add(log, peak)?;
+    let y = if keep_dims { y } else { b.squeeze(y, &axes)? };
+    b.cast(y, b.dtype(n.input(0)?))
+}
+
+fn arg_reduce(b: &mut Builder, n: &Node, kind: Extreme) -> Result<Value> {
+    let x = n.input(0)?;
+    let axis = n.axis(0, b.rank(x))?;
+    let op = Op::ArgReduce { kind, axis, dtype: DType::I64 };
+    let index = if n.flag("select_last_index", false)? {
+        let reversed = b.op(Op::Reverse { axis }, &[x])?;
+        let from_end = b.op(op, &[reversed])?;
+        let last = b.scalar(DType::I64, lower::size(b, x, axis)? as f64 - 1.0);
+        b.sub(last, from_end)?
+    } else {
+        b.op(op, &[x])?
+    };
+    if n.flag("keepdims", true)? { b.unsqueeze(index, axis) } else { Ok(index) }
+}
+
+fn top_k(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
+    // Sorted results will do where any order would.
+    n.ignore(&["sorted"]);
+    let x = n.input(0)?;
+    let k = n.int("k")?.or(n.constant_number(b, 1, "k")?.map(|k| k as i64)).ok_or_else(|| missing("k"))?;
+    let (axis, largest) = (n.axis(-1, b.rank(x))?, n.flag("largest", true)?);
+    // Its own inverse; unlike negation, it holds for the least integer.
+    let flip = |b: &mut Builder, x: Value| match largest {
+        true => Ok(x),
+        false if b.dtype(x).is_float() => b.unary(Unary::Neg, x),
+        false => {
+            let top = b.scalar(b.dtype(x), if b.dtype(x) == DType::U8 { 255.0 } else { -1.0 });
+            b.sub(top, x)
+        }
+    };
+    let last = b.rank(x) - 1;
+    let rows = b.move_axis(x, axis, last)?;
+    let rows = flip(b, rows)?;
+    let best = b.op_many(Op::TopK { k: at_least(0, k, "k")? }, &[rows])?;
+    let (values, indices) = (flip(b, best[0])?, b.move_axis(best[1], last, axis)?);
+    Ok(vec![b.move_axis(values, last, axis)?, b.cast(indices, DType::I64)?])
+}
+
+struct Cumulative {
+    axis: usize,
+    exclusive: bool,
+    reverse: bool,
+}
+
+impl Cumulative {
+    fn read(b: &Builder, n: &Node) -> Result<Self> {
+        let axis = n.constant_number(b, 1, "axis")?.ok_or_else(|| missing("axis"))?;
+        let axis = lower::axis(axis as i64, b.rank(n.input(0)?))?;
+        Ok(Self { axis, exclusive: n.flag("exclusive", false)?, reverse: n.flag("reverse", false)? })
+    }
+
+    fn sum(self) -> Op {
+        Op::CumSum { axis: self.axis, exclusive: self.exclusive, reverse: self.reverse }
+    }
+}
+
+/// Multiplies by itself shifted by 1, 2, 4 and so on.
+fn cumulative_product(b: &mut Builder, n: &Node) -> Result<Value> {
+    let (x, Cumulative { axis, exclusive, reverse }) = (n.input(0)?, Cumulative::read(b, n)?);
+    let (len, one) = (lower::size(b, x, axis)?, b.scalar(b.dtype(x), 1.0));
+    let shifted = |b: &mut Builder, x: Value, by: usize| {
+        let mut amounts = vec![[0; 2]; b.rank(x)];
+        amounts[axis][usize::from(reverse)] = by;
+        let padded = b.pad(x, &amounts, Some(one))?;
+        b.slice(padded, axis, if reverse { by } else { 0 }, len)
+    };
+    let first = if exclusive { shifted(b, x, 1)? } else { x };
+    (0..len.next_power_of_two().ilog2()).try_fold(first, |product, round| {
+        let earlier = shifted(b, product, 1 << round)?;
+        b.mul(product, earlier)
+    })
+}
+
+fn einsum_node(b: &mut Builder, n: &Node) -> Result<Value> {
+    let equation = n.attribute("equation", Kind::Text)?.ok_or_else(|| missing("equation"))?;
+    einsum(b, &String::from_utf8_lossy(&equation.text), &n.all_inputs()?)
+}
+
+/// As NumPy's: a vector counts as a row on the left, and as a column on the right.
+pub(super) fn matmul(b: &mut Builder, left: Value, right: Value) -> Result<Value> {
+    match (b.rank(left), b.rank(right)) {
+        (1, 2..) => {
+            let row = b.unsqueeze(left, 0)?;
+            let product = b.matmul(row, right)?;
+            b.squeeze(product, &[b.rank(product) - 2])
+        }
+        (_, 1) => {
+            let column = b.unsqueeze(right, 1)?;
+            let product = matmul(b, left, column)?;
+            b.squeeze(product, &[b.rank(product) - 1])
+        }
+        _ => b.matmul(left, right),
+    }
+}
+
+pub(super) fn gemm(b: &mut Builder, n: &Node, [left, right]: [Value; 2], bias: Option<Value>) -> Result<Value> {
+    n.ignore(&["broadcast"]);
+    let (alpha, beta) = (n.float("alpha", 1.0)?, n.float("beta", 1.0)?);
+    let is_exact = b.dtype(left).is_float() || alpha.fract() == 0.0 && beta.fract() == 0.0;
+    ensure!(is_exact, UnsupportedOps, "fractional factors for integers");
+    let op = Op::MatMul { transpose_a: n.flag("transA", false)?, transpose_b: n.flag("transB", false)? };
+    let product = b.op(op, &[left, right])?;
+    let product = math::affine(b, product, alpha, 0.0)?;
+    let Some(bias) = bias.filter(|_| beta != 0.0) else { return Ok(product) };
+    let bias = math::affine(b, bias, beta, 0.0)?;
+    b.add(product, bias)
+}

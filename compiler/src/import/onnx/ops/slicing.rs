@@ -1,0 +1,193 @@
+//! Ops that cut axes or extend them.
+
+use itertools::{Itertools, izip};
+
+use super::{Rule::*, Rules, shape};
+use crate::{
+    Result,
+    error::{ensure, refuse},
+    import::{
+        lower::{self, index},
+        onnx::node::{Node, all_at_least, at_least, axes, missing},
+    },
+    ir::{Builder, Compare, DType, Dim, Dims, Int, Op, PadMode, Span, Tensor, Value},
+};
+
+pub(super) const RULES: Rules =
+    &[("CenterCropPad", One(center_crop_pad)), ("Pad", One(pad)), ("Slice", Moving(slice)), ("Split", Many(split))];
+
+/// The listed axes, or else the first `count`.
+fn listed_axes(ints: Option<Vec<i64>>, count: usize, rank: usize) -> Result<Dims> {
+    let axes = axes(&ints.unwrap_or_else(|| (0..count as i64).collect()), rank)?;
+    ensure!(axes.len() == count, InvalidModel, "it has amounts for {count} axes, not {}", axes.len());
+    Ok(axes)
+}
+
+fn slice(b: &mut Builder, n: &Node) -> Result<Value> {
+    let mut x = n.input(0)?;
+    let mut bounds = |name, index| match n.ints(name)? {
+        Some(ints) => Ok(b.constant(Tensor::vector(ints.to_vec()))),
+        None => b.reshape(n.input(index)?, &[b.shape(n.input(index)?).elements()]),
+    };
+    let (starts, ends) = (bounds("starts", 1)?, bounds("ends", 2)?);
+    let count = lower::size(b, starts, 0)?.min(b.rank(x) + 1);
+    let axes = listed_axes(n.moved_ints(b, 3, "axes")?, count, b.rank(x))?;
+    let steps = n.constant_ints(b, 4, "steps")?.unwrap_or_else(|| vec![1; count]);
+    let (Some(firsts), Some(lasts)) = (b.ints(starts), b.ints(ends)) else { return Err(missing("integer range")) };
+    ensure!(lasts.len() == count && steps.len() == count, InvalidModel, "its starts, ends and steps differ in length");
+    ensure!(!steps.contains(&0), InvalidModel, "a step is zero");
+
+    let mut spans = vec![Span::Whole; b.rank(x)];
+    for (at, axis, first, last, step) in izip!(0.., axes, firsts, lasts, steps) {
+        let (dim, step) = (b.shape(x)[axis], step.clamp(-i64::from(i32::MAX), i32::MAX.into()));
+        let reaches_end =
+            last.known().is_some_and(|last| last >= i32::MAX.into()) || last == dim.into() && last != Int::Unknown;
+        match (dim, first, last) {
+            (_, Int::Known(0), _) if step == 1 && reaches_end => {}
+            (Dim::Fixed(len), Int::Known(first), Int::Known(last)) => spans[axis] = span(len as i64, first, last, step),
+            _ => {
+                let (start, end) = (b.slice(starts, 0, at, 1)?, b.slice(ends, 0, at, 1)?);
+                x = slice_at_run_time(b, x, axis, [start, end], step)?;
+            }
+        }
+    }
+    if spans.iter().all(|&span| span == Span::Whole) { Ok(x) } else { b.op(Op::Slice(spans), &[x]) }
+}
+
+fn span(len: i64, start: i64, end: i64, step: i64) -> Span {
+    let back = i64::from(step < 0);
+    let clamped = |at: i64, least: i64| if at < 0 { at + len } else { at }.min(len - back).max(least);
+    let (start, end) = (clamped(start, 0), clamped(end, -back));
+    match ((end - start) * step.signum()).min(len) {
+        ..=0 => Span::run(0, 0),
+        distance if distance == len && step == 1 => Span::Whole,
+        distance => {
+            let len = distance.unsigned_abs().div_ceil(step.unsigned_abs()) as usize;
+            Span::Part { start: start as usize, len, step: if len == 1 { 1 } else { step as isize } }
+        }
+    }
+}
+
+/// As [`span`], where the length or a bound is not known yet.
+fn slice_at_run_time(b: &mut Builder, x: Value, axis: usize, [start, end]: [Value; 2], step: i64) -> Result<Value> {
+    let (len, back) = (index::length(b, x, axis)?, f64::from(step < 0));
+    let most = b.sub(len, back)?;
+    let mut clamped = |at: Value, least: f64| {
+        let at = b.reshape(at, &[])?;
+        let at = b.min(at, f64::from(i32::MAX))?;
+        let at = b.max(at, f64::from(i32::MIN))?;
+        let at = b.cast(at, DType::I32)?;
+        let (is_negative, below_zero) = (b.compare(Compare::Less, at, 0.0)?, b.min(at, 0.0)?);
+        let from_end = b.add(below_zero, len)?;
+        let at = b.select(is_negative, from_end, at)?;
+        let at = b.max(at, least)?;
+        b.min(at, most)
+    };
+    let (start, end) = (clamped(start, 0.0)?, clamped(end, -back)?);
+    let step = b.scalar(DType::I32, step as f64);
+    let indices = shape::range_of(b, start, end, step)?;
+    b.gather(x, indices, axis)
+}
+
+fn split(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
+    let x = n.input(0)?;
+    let (axis, count) = (n.axis(0, b.rank(x))?, n.count("num_outputs", Some(n.source.outputs.len() as i64))?);
+    ensure!(count == n.source.outputs.len(), InvalidModel, "it doesn't have {count} outputs");
+    let sizes = match n.moved_ints(b, 1, "split")?.filter(|sizes| !sizes.is_empty()) {
+        Some(sizes) => all_at_least(0, &sizes, "split")?,
+        None => {
+            let len = lower::size(b, x, axis)?;
+            let each = len.div_ceil(count);
+            (0..count).map(|part| len.saturating_sub(part * each).min(each)).collect()
+        }
+    };
+    parts(b, x, axis, sizes)
+}
+
+pub(super) fn parts(b: &mut Builder, x: Value, axis: usize, sizes: Dims) -> Result<Vec<Value>> {
+    Ok(b.op_many(Op::Split { axis, sizes }, &[x])?.into_vec())
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Border {
+    Constant,
+    Reflect,
+    Edge,
+    Wrap,
+}
+
+fn pad(b: &mut Builder, n: &Node) -> Result<Value> {
+    use Border::*;
+    let mut x = n.input(0)?;
+    let border = n.choice("mode", &[("constant", Constant), ("reflect", Reflect), ("edge", Edge), ("wrap", Wrap)])?;
+    let pads = n.moved_ints(b, 1, "pads")?.ok_or_else(|| missing("list of pads"))?;
+    let (befores, afters) = pads.split_at(pads.len() / 2);
+    let listed = n.constant_ints(b, 3, "axes")?;
+    let is_complete = befores.len() == afters.len() && (listed.is_some() || befores.len() == b.rank(x));
+    ensure!(is_complete, InvalidModel, "it has {} pads for {}", pads.len(), b.ty(x));
+
+    let mut amounts = vec![[0; 2]; b.rank(x)];
+    for (axis, &before, &after) in izip!(listed_axes(listed, befores.len(), b.rank(x))?, befores, afters) {
+        let part = |amount: i64| at_least(0, amount.max(0), "pads");
+        let cuts = [part(before.saturating_neg())?, part(after.saturating_neg())?];
+        if cuts != [0, 0] {
+            let Some(len) = lower::size(b, x, axis)?.checked_sub(cuts[0] + cuts[1]) else {
+                refuse!(UnsupportedOps, "it removes more than there is")
+            };
+            x = b.slice(x, axis, cuts[0], len)?;
+        }
+        amounts[axis] = [part(before)?, part(after)?];
+    }
+    let fill = n.float("value", 0.0)?;
+    if border == Constant {
+        let value = match n.optional(2)?.filter(|&value| b.shape(value).elements() != Dim::Fixed(0)) {
+            Some(value) => b.reshape(value, &[])?,
+            None => b.scalar(b.dtype(x), fill),
+        };
+        return b.pad(x, &amounts, Some(value).filter(|&value| b.as_splat(value) != Some(0.0)));
+    }
+    let fits = |(dim, amount): (&Dim, &[usize; 2])| dim.fixed().is_none_or(|len| amount[0].max(amount[1]) < len);
+    if border == Reflect && b.shape(x).iter().zip(&amounts).all(fits) {
+        return b.op(Op::Pad { amounts: amounts.into(), mode: PadMode::Reflect }, &[x]);
+    }
+    for (axis, [before, after]) in amounts.into_iter().enumerate().filter(|&(_, amount)| amount != [0, 0]) {
+        let len = at_least(1, lower::size(b, x, axis)? as i64, "padded axis")?;
+        let (padded, len) = (lower::table_len(&[before + len + after])?, len as i64);
+        let source = |at: i64| match border {
+            Wrap => at.rem_euclid(len),
+            Reflect if len > 1 => len - 1 - (at.rem_euclid(2 * len - 2) - (len - 1)).abs(),
+            _ => at.clamp(0, len - 1),
+        };
+        let indices = b.indices((0..padded).map(|at| source(at as i64 - before as i64) as usize));
+        x = b.gather(x, indices, axis)?;
+    }
+    Ok(x)
+}
+
+fn center_crop_pad(b: &mut Builder, n: &Node) -> Result<Value> {
+    let mut x = n.input(0)?;
+    let sizes = all_at_least(0, &n.constant_ints(b, 1, "shape")?.ok_or_else(|| missing("shape"))?, "shape")?;
+    let mut amounts = vec![[0; 2]; b.rank(x)];
+    for (axis, wanted) in listed_axes(n.ints("axes")?.map(Vec::from), sizes.len(), b.rank(x))?.into_iter().zip_eq(sizes)
+    {
+        let len = lower::size(b, x, axis)?;
+        x = b.slice(x, axis, len.saturating_sub(wanted) / 2, len.min(wanted))?;
+        let extra = wanted.saturating_sub(len);
+        amounts[axis] = [extra / 2, extra - extra / 2];
+    }
+    b.pad(x, &amounts, None)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bounds_are_clamped_by_the_direction_of_the_step() {
+        assert_eq!(span(5, -100, i64::MAX, 1), Span::Whole);
+        assert_eq!(span(5, 1, -1, 2), Span::Part { start: 1, len: 2, step: 2 });
+        assert_eq!(span(5, i64::MAX, i64::MIN, -1), Span::Part { start: 4, len: 5, step: -1 });
+        assert_eq!(span(5, 3, 1, 1), Span::run(0, 0));
+        assert_eq!(span(0, -1, i64::MIN, -1), Span::run(0, 0));
+    }
+}
