@@ -73,10 +73,10 @@ impl Job<'_> {
         let module = legalize_before_quantizing(module, device)?;
         // Placed before quantizing too, so that what a processor's rewrites add is quantized with the rest.
         let module = device::place(module, device)?;
-        let (module, accuracy) = match device.quantization {
-            Some(_) => {
-                let (module, accuracy) = quantize(module, device, self.request, self.progress)?;
-                (device::place(legalize(module, device)?, device)?, accuracy)
+        let (module, accuracy) = match &device.quantization {
+            Some(settings) => {
+                let (module, accuracy) = quantize(module, device, settings, self.progress)?;
+                (device::place(module, device)?, Some(accuracy))
             }
             None => (module, None),
         };

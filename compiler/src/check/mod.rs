@@ -115,3 +115,8 @@ fn counterpart<'a>(source: &Signature, artifact: &'a Module, device: &Device) ->
     }
     Ok(found)
 }
+
+/// Made-up inputs, which can measure a model but never calibrate one.
+pub(crate) fn seeded_inputs(signature: &Signature, round: usize) -> Vec<crate::ir::Tensor> {
+    seeded::inputs(signature, round, seeded::Style::Signed)
+}

@@ -56,7 +56,10 @@ impl Default for Histogram {
 impl Histogram {
     pub fn add_sample(&mut self, values: &[f32]) {
         let span = Span::of(values);
-        self.keep_records(&[span.high], &[-span.low]);
+        for (records, extreme) in [(&mut self.highs, span.high), (&mut self.lows, -span.low)] {
+            records.insert(records.partition_point(|&record| record > extreme), extreme);
+            records.truncate(RECORDS);
+        }
         if span.reach() > 0.0 {
             self.widen(libm::ilogbf(span.reach()) + 1 - SIDE.ilog2() as i32);
         }
@@ -68,21 +71,6 @@ impl Histogram {
             if let Some(count) = self.counts.get_mut(bin as usize) {
                 *count += u64::from(value.abs() > 0.0);
             }
-        }
-    }
-
-    pub fn merge(&mut self, mut other: Self) {
-        self.widen(other.exponent);
-        other.widen(self.exponent);
-        self.counts.iter_mut().zip(&other.counts).for_each(|(count, more)| *count += more);
-        self.keep_records(&other.highs, &other.lows);
-    }
-
-    fn keep_records(&mut self, highs: &[f32], lows: &[f32]) {
-        for (records, new) in [(&mut self.highs, highs), (&mut self.lows, lows)] {
-            records.extend(new);
-            records.sort_by(|a, b| b.total_cmp(a));
-            records.truncate(RECORDS);
         }
     }
 
@@ -178,12 +166,12 @@ mod tests {
     }
 
     #[test]
-    fn the_order_and_grouping_of_samples_make_no_difference() {
+    fn the_order_of_samples_makes_no_difference() {
         let mut samples = samples(12, 100);
         samples[7][0] = 300.0;
-        let mut merged = histogram(&samples[5..]);
-        merged.merge(histogram(&samples[..5]));
-        assert_eq!(merged.points(), histogram(&samples).points());
+        let forward = histogram(&samples);
+        samples.reverse();
+        assert_eq!(forward.points(), histogram(&samples).points());
     }
 
     #[test]

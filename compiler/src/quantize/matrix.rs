@@ -66,14 +66,6 @@ impl Matrix {
         product
     }
 
-    pub fn column_means(&self) -> Vec<f32> {
-        let mut means = vec![0.0; self.columns];
-        for row in 0..self.rows {
-            add_scaled(&mut means, 1.0 / self.rows as f32, self.row(row));
-        }
-        means
-    }
-
     pub fn subtract_from_rows(&mut self, values: &[f32]) {
         for row in 0..self.rows {
             add_scaled(self.row_mut(row), -1.0, values);
@@ -115,7 +107,8 @@ impl Cholesky {
             let mut columns = Matrix::from_fn(panel.len(), n - panel.start, |i, j| {
                 gram.at(panel.start + i, panel.start + j) + if i == j { ridge } else { 0.0 }
             });
-            let (beside, below) = (lower.part(panel.clone(), 0..panel.start), lower.part(panel.start..n, 0..panel.start));
+            let (beside, below) =
+                (lower.part(panel.clone(), 0..panel.start), lower.part(panel.start..n, 0..panel.start));
             add_product(&mut columns.data, -1.0, beside, below.transposed());
             for i in 0..panel.len() {
                 let pivot = Some(columns.at(i, i).sqrt()).filter(|pivot| pivot.is_normal())?;

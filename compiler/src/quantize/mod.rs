@@ -1,3 +1,206 @@
-//! Not written yet.
-use crate::{Device, Progress, Request, Result, ir::Module, report::Accuracy};
-pub(crate) fn quantize(_: Module, _: &Device, _: &Request, _: &dyn Progress) -> Result<(Module, Option<Accuracy>)> { Err(crate::error::error!(UnsupportedOps, "not written yet")) }
+//! Lossy builds: statistics → plan → apply.
+//!
+//! [`prepare`] brings a graph into float form. [`statistics`] streams the samples through it, and [`equalise`] evens out
+//! its channels. [`ranges`] and [`plan`] give every value an element type. [`apply`] then builds the quantized graph,
+//! while a [`rehearsal`] runs a few samples through it, to which [`weights`] fits each layer. [`search`] does all that for
+//! several recipes, and keeps what measures best.
+
+mod apply;
+mod equalise;
+mod grid;
+mod histogram;
+mod layer;
+mod matrix;
+mod plan;
+mod prepare;
+mod ranges;
+mod rehearsal;
+mod rounding;
+mod samples;
+mod search;
+mod statistics;
+mod storage;
+#[cfg(test)]
+mod tests;
+mod weights;
+
+use itertools::Itertools;
+use regex::RegexSet;
+use rustc_hash::FxHashSet;
+
+use self::{
+    plan::{Widths, has_floats},
+    samples::Samples,
+};
+use crate::{
+    Device, Progress, Result, check,
+    device::profile::Runtime,
+    error::{ensure, error},
+    ir::{DType, Graph, Module, Node, Op, Variable},
+    legalize::legalize,
+    report::{Accuracy, KeptWider},
+    request::{Mode, Quantization, RuntimeVersion},
+    tflite,
+};
+
+fn knob(name: &str, default: f32) -> f32 {
+    std::env::var(format!("Q_{name}")).ok().and_then(|it| it.parse().ok()).unwrap_or(default)
+}
+
+/// Which refinements a build uses.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Recipe {
+    /// A range may leave out extremes, where finer steps gain more.
+    clips: bool,
+    /// Weights are rounded with their inputs in mind, and biases are corrected.
+    fits_weights: bool,
+    /// Weights also make up for the error of earlier layers.
+    regresses: bool,
+}
+
+impl Recipe {
+    const PLAIN: Self = Self { clips: false, fits_weights: false, regresses: false };
+    const FULL: Self = Self { clips: true, fits_weights: true, regresses: true };
+}
+
+/// All that is settled for one signature.
+struct Job<'a> {
+    device: &'a Device,
+    settings: &'a Quantization,
+    runtime: Option<RuntimeVersion>,
+    /// float32 in the modes that only shrink weights.
+    activations: DType,
+    keep_float: &'a RegexSet,
+    variables: &'a [Variable],
+    samples: Samples,
+    progress: &'a dyn Progress,
+}
+
+/// Gives a legal module, and what its layers lose. The self-check measures the outputs.
+pub(crate) fn quantize(
+    mut module: Module,
+    device: &Device,
+    settings: &Quantization,
+    progress: &dyn Progress,
+) -> Result<(Module, Accuracy)> {
+    let activations = activations(settings.mode, device)?;
+    let keep_float = keep_float(settings, &module)?;
+    let mut accuracy = Accuracy::default();
+    let mut signatures = Vec::new();
+    for mut signature in std::mem::take(&mut module.signatures) {
+        let calibration = settings.calibration.as_ref().filter(|_| settings.mode != Mode::Fp16);
+        let calibration =
+            calibration.map(|path| check::Samples::open(path, &signature).map_err(|it| it.within("calibration")));
+        let samples = Samples::new(&signature, calibration.transpose()?)?;
+        let (runtime, variables) = (tflite::runtime_of(device), &module.variables);
+        let job = Job { device, settings, runtime, activations, keep_float: &keep_float, variables, samples, progress };
+
+        let mut graph = std::mem::take(&mut signature.graph);
+        if activations != DType::F32 {
+            graph = prepare::for_integer_kernels(&job, prepare::without_quantized_types(graph)?)?;
+            let edges =
+                signature.inputs.iter().zip(graph.inputs()).chain(signature.outputs.iter().zip(graph.outputs()));
+            let float_edges = edges.filter(|(_, edge)| settings.float_io && graph.dtype(**edge) == DType::F32);
+            accuracy.kept_wider.extend(float_edges.map(|(name, _)| kept_wider(name.clone(), DType::F32, "io")));
+        }
+        let best = search::best(&job, graph)?;
+        signature.graph = best.applied.graph;
+        accuracy.layers.extend(best.applied.layers);
+        accuracy.kept_wider.extend(best.kept.into_iter().map(|(name, dtype, reason)| kept_wider(name, dtype, reason)));
+        signatures.push(signature);
+    }
+    module.signatures = signatures;
+    module.extras.half_weights |= settings.mode == Mode::Fp16;
+    let module = legalize(module, device)?;
+    if activations != DType::F32 {
+        let kept: FxHashSet<&str> = accuracy.kept_wider.iter().map(|kept| kept.name.as_str()).collect();
+        for graph in module.signatures.iter().map(|signature| &signature.graph) {
+            let converts = |node: &Node| {
+                matches!(node.op, Op::Constant(_) | Op::Quantize | Op::Dequantize) || node.op.only_moves_data()
+            };
+            let strays =
+                graph.nodes().filter(|node| has_floats(graph, node) && !converts(node) && !kept.contains(&*node.name));
+            refuse_floats(strays, activations)?;
+        }
+    }
+    Ok((module, accuracy))
+}
+
+fn kept_wider(name: String, dtype: DType, reason: &str) -> KeptWider {
+    KeptWider { name, dtype: dtype.to_string(), reason: reason.into() }
+}
+
+fn activations(mode: Mode, device: &Device) -> Result<DType> {
+    let dtype = match mode {
+        Mode::Int8 => DType::I8,
+        Mode::Int16x8 => DType::I16,
+        Mode::Fp16 | Mode::Dynamic | Mode::Int4 => DType::F32,
+    };
+    ensure!(
+        dtype != DType::F32 || device.profile.runtime == Runtime::LiteRt,
+        InvalidSpec,
+        "TFLite Micro has no kernels for float activations with smaller weights: use the mode int8 or int16x8"
+    );
+    Ok(dtype)
+}
+
+/// A pattern that matches no node is a slip, which would otherwise go unnoticed.
+fn keep_float(settings: &Quantization, module: &Module) -> Result<RegexSet> {
+    let invalid = |cause| error!(InvalidSpec, "--keep-float or quantization.keepFloat: {cause}");
+    let patterns = RegexSet::new(&settings.keep_float).map_err(invalid)?;
+    let nodes = module.all_graphs().into_iter().flat_map(Graph::nodes);
+    let used: FxHashSet<usize> = nodes.flat_map(|node| patterns.matches(&node.name)).collect();
+    match settings.keep_float.iter().enumerate().find(|(at, _)| !used.contains(at)) {
+        Some((_, pattern)) => {
+            Err(error!(InvalidSpec, "keepFloat {pattern:?} matches no node: the report of a build lists the names"))
+        }
+        None => Ok(patterns),
+    }
+}
+
+/// Only a setting may leave anything in float.
+fn refuse_floats<'a>(nodes: impl Iterator<Item = &'a Node>, activations: DType) -> Result<()> {
+    let nodes = nodes.map(|node| format!("{} at {:?}", node.op.name(), node.name)).unique().collect_vec();
+    ensure!(
+        nodes.is_empty(),
+        UnsupportedOps,
+        "there is no {activations} kernel for {}{}. Leave them in float with --keep-float or quantization.keepFloat, \
+         or use the mode dynamic",
+        nodes.iter().take(8).format(", "),
+        nodes
+            .get(8..)
+            .filter(|more| !more.is_empty())
+            .map_or(String::new(), |more| format!(" and {} more", more.len()))
+    );
+    Ok(())
+}
+
+impl Job<'_> {
+    fn keeps_float(&self, node: &Node) -> bool {
+        self.keep_float.is_match(&node.name)
+    }
+
+    /// The next precision up that the device runs well. An Ethos-U has no float arithmetic.
+    fn wider(&self) -> DType {
+        if self.activations == DType::I8 && self.device.profile.runtime == Runtime::Vela {
+            DType::I16
+        } else {
+            DType::F32
+        }
+    }
+
+    /// `widened` are places among the [`search::steps`].
+    fn widths(&self, graph: &Graph, widened: &[usize]) -> Widths {
+        let (widened, mut places) = (widened.iter().copied().collect::<FxHashSet<_>>(), 0..);
+        let width = |node: &Node| match node.op {
+            Op::Constant(_) => (self.activations, None),
+            _ => match (places.next().is_some_and(|place| widened.contains(&place)), self.keeps_float(node)) {
+                (_, true) => (DType::F32, Some("keepFloat")),
+                (true, _) => (self.wider(), Some("minSnrDb")),
+                _ => (self.activations, None),
+            },
+        };
+        let (nodes, kept) = graph.nodes().map(width).unzip();
+        Widths { nodes, kept, edges: if self.settings.float_io { DType::F32 } else { self.activations } }
+    }
+}

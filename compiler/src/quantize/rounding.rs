@@ -67,7 +67,7 @@ impl Scales {
             let scale = best_scale(&values, format.limit).max(least[output]);
             match format.block {
                 Some(_) => f16::from_f32(scale).clamp(f16::MIN_POSITIVE_SUBNORMAL, f16::MAX).to_f32(),
-                None => scale.max(1e-30),
+                None => scale.max(1e-20),
             }
         };
         let blocks = weights.rows.div_ceil(block);
@@ -77,6 +77,24 @@ impl Scales {
             values.fill(largest);
         }
         Self { values: Matrix::new(blocks, weights.columns, values), block, limit: format.limit }
+    }
+
+    /// The scales of weights that are already whole multiples of some, as they are after quantization-aware training.
+    /// Reading them off the values finds them after any transposing and folding.
+    pub fn trained(weights: &Matrix, format: Format, least: &[f32]) -> Option<Self> {
+        let step = |values: &[f32], least: f32| {
+            let reach = values.iter().fold(0.0, |reach, value| value.abs().max(reach));
+            let divides = |step: &f32| values.iter().all(|value| (value / step - (value / step).round()).abs() < 1e-3);
+            let mut steps = (1..=format.limit as u8).rev().map(|levels| reach / f32::from(levels));
+            let step = if reach == 0.0 { Some(least.max(1e-12)) } else { steps.find(divides) };
+            step.filter(|&step| step >= least && format.block.is_none())
+        };
+        let column = |output| (0..weights.rows).map(|input| weights.at(input, output)).collect_vec();
+        let steps = match format.per_tensor {
+            true => vec![step(&weights.data, least.iter().copied().fold(0.0, f32::max))?; weights.columns],
+            false => (0..weights.columns).map(|output| step(&column(output), least[output])).collect::<Option<_>>()?,
+        };
+        Some(Self { values: Matrix::new(1, weights.columns, steps), block: weights.rows, limit: format.limit })
     }
 
     pub fn of(&self, input: usize) -> &[f32] {
@@ -134,7 +152,7 @@ pub(super) fn fit(mut weights: Matrix, mut rows: Rows, format: Format, least: &[
             let noise = Matrix::product(rows.held_out(&rows.inputs, block.clone()), errors.view());
             dot(&noise.data, &noise.data)
         };
-        (noise(&errors) < noise(&nearest)).then(|| (block.clone(), errors))
+        (noise(&errors) < super::knob("GPTQ", 1.0) as f64 * noise(&nearest)).then(|| (block.clone(), errors))
     };
     for (block, mut errors) in blocks.par_iter().filter_map(better).collect::<Vec<_>>() {
         add_scaled(&mut errors.data, 1.0, weights.rows_mut(block.clone()));
@@ -159,19 +177,27 @@ fn regress(block: &Range<usize>, gram: &Matrix, rows: &Rows, shortfall: &Matrix)
         let trust = (agreement / energy).clamp(0.0, 1.0);
         change.data.iter_mut().for_each(|value| *value *= trust as f32);
         let gain = trust * (2.0 * agreement - trust * energy);
-        (gain > 0.01 * dot(wanted, wanted) * block.len() as f64 / rows.inputs.columns as f64).then_some((gain, change))
+        (gain
+            > super::knob("GAIN", 0.01) as f64 * dot(wanted, wanted) * block.len() as f64 / rows.inputs.columns as f64)
+            .then_some((gain, change))
     };
     let attempts: Vec<_> = RIDGES.par_iter().filter_map(attempt).collect();
     attempts.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, change)| change)
 }
 
 /// The rounding errors of a block of weights, chosen so that they cancel in the outputs.
-fn spread_errors(block: &Range<usize>, gram: &Matrix, weights: &Matrix, scales: &Scales, rows: usize) -> Option<Matrix> {
+fn spread_errors(
+    block: &Range<usize>,
+    gram: &Matrix,
+    weights: &Matrix,
+    scales: &Scales,
+    rows: usize,
+) -> Option<Matrix> {
     // The last is rounded first. The strongest inputs need the most others to absorb their errors.
     let order = (0..gram.rows).sorted_by(|&a, &b| gram.at(a, a).total_cmp(&gram.at(b, b))).collect_vec();
     let sorted = Matrix::from_fn(gram.rows, gram.rows, |i, j| gram.at(order[i], order[j]));
     // Few rows make inputs seem more correlated than they are.
-    let damping = 0.003 + 0.1 * gram.rows as f32 / rows as f32;
+    let damping = super::knob("DAMP", 0.003) + super::knob("DAMPN", 0.1) * gram.rows as f32 / rows as f32;
     let mut errors = Matrix::zeros(gram.rows, weights.columns);
     Cholesky::new(&sorted, damping * mean_energy(gram))?.substitute_back(&mut errors, |i, errors| {
         let input = block.start + order[i];
@@ -229,7 +255,8 @@ mod tests {
         };
         let (inputs, mut shortfall) = spoilt(2000, 10);
         add_product(&mut shortfall.data, -1.0, inputs.view(), weights.view());
-        let (fitted, _) = fit(weights.clone(), Rows { inputs, shortfall: Some(shortfall), fitted: 1500 }, INT8, &[0.0; 8]);
+        let (fitted, _) =
+            fit(weights.clone(), Rows { inputs, shortfall: Some(shortfall), fitted: 1500 }, INT8, &[0.0; 8]);
         let (unseen, wanted) = spoilt(200, 20);
         assert!(3.0 * distance(&unseen, &fitted, &wanted) < distance(&unseen, &weights, &wanted));
     }

@@ -1,0 +1,117 @@
+//! Gives a tensor's channels similar ranges, since they must share one grid.
+//!
+//! A layer's output channel is multiplied by a gain, and the weights that read it are divided by the same. The ops in
+//! between must commute with a positive factor for each channel. ReLU6 does so as long as the channel stays below 6.
+
+use itertools::Itertools;
+
+use super::{Job, layer::Layer, plan::floats, prepare::copy_with, statistics::Reaches};
+use crate::{
+    Result,
+    ir::{Activation, Binary, DType, Graph, Node, Op, Reduce, Span, Tensor, Value},
+};
+
+/// A channel that is all but silent on the samples may not be so on others.
+const MAX_GAIN: f32 = 16.0;
+
+/// The sets of values whose channels can be scaled, each as a whole.
+pub(super) struct Streams {
+    /// By value: the first value of its stream.
+    stream: Vec<Option<usize>>,
+}
+
+impl Streams {
+    pub fn find(job: &Job, graph: &Graph) -> Self {
+        let mut parents = (0..graph.value_count()).collect_vec();
+        let mut pinned = [graph.inputs(), graph.outputs()].concat();
+        for node in graph.nodes() {
+            let values = || floats(graph, &node.inputs).chain(floats(graph, &node.outputs));
+            let is_scalable = node.op.activation() != Activation::ReluN1To1 && !job.keeps_float(node);
+            if is_scalable && commutes(graph, node) {
+                let roots = values().map(|value| root(&mut parents, value.index())).collect_vec();
+                let first = roots.iter().copied().min();
+                roots.iter().zip(first.iter().cycle()).for_each(|(&root, &first)| parents[root] = first);
+            } else if !(is_scalable && Layer::new(graph, node).is_some() || node.op == Op::Shape) {
+                pinned.extend(values());
+            }
+        }
+        let mut is_free = graph.values().map(|value| graph.dtype(value) == DType::F32).collect_vec();
+        pinned.iter().for_each(|value| is_free[root(&mut parents, value.index())] = false);
+        let stream = (0..parents.len()).map(|value| Some(root(&mut parents, value)).filter(|&root| is_free[root]));
+        Self { stream: stream.collect() }
+    }
+
+    pub fn members(&self) -> Vec<bool> {
+        self.stream.iter().map(Option::is_some).collect()
+    }
+
+    /// A `strength` of 1 would bring every channel to the range of the widest, and 0 changes nothing.
+    pub fn equalise(&self, graph: &Graph, reaches: &[Reaches], strength: f32) -> Result<Graph> {
+        let mut shares = vec![Vec::<f32>::new(); graph.value_count()];
+        for (stream, [even, odd]) in self.stream.iter().zip(reaches).filter_map(|(stream, it)| Some(((*stream)?, it))) {
+            let widest = even.iter().chain(odd).copied().fold(f32::MIN_POSITIVE, f32::max);
+            shares[stream].resize(even.len().max(odd.len()), 0.0);
+            // Where the two halves of the samples disagree, further samples are likely to reach further.
+            for (share, (even, odd)) in shares[stream].iter_mut().zip(even.iter().zip(odd)) {
+                *share = share.max((even.max(*odd) + super::knob("HEAD", 1.0) * (even - odd).abs()) / widest);
+            }
+        }
+        let gain = |&share: &f32| {
+            if share > 0.0 { libm::powf(share, -strength).clamp(1.0, super::knob("MAXG", MAX_GAIN)) } else { 1.0 }
+        };
+        let gains = shares.iter().map(|shares| shares.iter().map(gain).collect_vec()).collect_vec();
+        let gains = |value: Value| self.stream[value.index()].map_or(&[][..], |stream| &gains[stream]);
+
+        copy_with(graph, |b, node, inputs| {
+            if let Some(layer) = Layer::new(graph, node) {
+                let [weights, bias] = scaled(&layer, gains(node.inputs[0]), gains(node.outputs[0]));
+                *inputs = [inputs[0], b.constant(weights), b.constant(bias)][..].into();
+            }
+        })
+    }
+}
+
+fn root(parents: &mut [usize], mut at: usize) -> usize {
+    while parents[at] != at {
+        parents[at] = parents[parents[at]];
+        at = parents[at];
+    }
+    at
+}
+
+/// Scaling each channel of the operands scales that channel of the result, and does no more.
+fn commutes(graph: &Graph, node: &Node) -> bool {
+    let (Some(&x), &[y]) = (node.inputs.first(), &node.outputs[..]) else { return false };
+    let channels = |value: Value| graph.shape(value).last().and_then(|dim| dim.fixed());
+    let Some(last) = graph.rank(x).checked_sub(1) else { return false };
+    let keeps_channels = match &node.op {
+        Op::Binary(Binary::Add | Binary::Sub | Binary::Min | Binary::Max, _) => true,
+        Op::LeakyRelu { .. } | Op::Pool { .. } | Op::Resize { .. } | Op::Reshape(_) | Op::Concat { .. } => true,
+        Op::Clamp { min, max } => {
+            matches!(Activation::from_bounds(*min, *max), Some(Activation::Relu | Activation::Relu6))
+        }
+        Op::Reduce { kind, axes, .. } => *kind != Reduce::Product && !axes.contains(&last),
+        Op::Pad { .. } => true,
+        Op::Slice(spans) => spans.last() == Some(&Span::Whole),
+        Op::Transpose(order) => order.last() == Some(&last),
+        _ => false,
+    };
+    keeps_channels && channels(y).is_some() && floats(graph, &node.inputs).all(|input| channels(input) == channels(y))
+}
+
+/// A layer's weights and bias for scaled channels. An empty list of gains is all ones.
+fn scaled(layer: &Layer, inputs: &[f32], outputs: &[f32]) -> [Tensor; 2] {
+    let gain = |gains: &[f32], channel: usize| gains.get(channel).copied().unwrap_or(1.0);
+    let weight = |(at, weight): (usize, &f32)| {
+        let (input, output) = layer.channels(at);
+        weight * gain(outputs, output) / gain(inputs, input)
+    };
+    let weights = match (inputs, outputs) {
+        ([], []) => layer.weights.clone(),
+        _ => Tensor::new(layer.dims(), layer.weights.values().iter().enumerate().map(weight).collect()),
+    };
+    [
+        weights,
+        Tensor::vector(layer.bias().iter().enumerate().map(|(output, bias)| bias * gain(outputs, output)).collect()),
+    ]
+}

@@ -1,0 +1,100 @@
+//! All of a signature's samples, which are streamed, and the few that are held in memory for rehearsals.
+
+use itertools::Itertools;
+use rayon::prelude::*;
+
+use crate::{
+    Result, check,
+    interpret::{Program, State, dequantize},
+    ir::{Graph, Op, Signature, Tensor},
+};
+
+/// A rehearsal has this many samples, or more if they take under `SMALL_BYTES`, or fewer if over `MAX_BYTES`.
+const USUAL_COUNT: usize = 32;
+const SMALL_BYTES: usize = 2 << 20;
+const MAX_BYTES: usize = 512 << 20;
+
+/// Made-up samples only measure a build.
+const MADE_UP_COUNT: usize = 2;
+
+pub(super) struct Samples {
+    source: Option<check::Samples>,
+    /// How many calibration samples there are.
+    pub count: usize,
+    held_out: Vec<usize>,
+    /// Those for fitting, and then those that are held out. Empty if the graph can't be rehearsed.
+    pub rehearsed: Vec<Vec<Tensor>>,
+    pub fitted: usize,
+    /// Each output of the float model on each rehearsed sample, as reals.
+    pub expected: Vec<Vec<Tensor>>,
+}
+
+impl Samples {
+    pub fn new(signature: &Signature, calibration: Option<check::Samples>) -> Result<Self> {
+        let graph = &signature.graph;
+        let count = calibration.as_ref().map_or(0, check::Samples::len);
+        let each = peak_bytes(graph).max(1);
+        let wanted = (SMALL_BYTES / each).clamp(USUAL_COUNT, 1024).min((MAX_BYTES / each).max(4)).min(count);
+        // Spread over the file, which may be sorted by class. Every fourth is held out.
+        let (mut fitted, mut held_out) = (Vec::new(), Vec::new());
+        for turn in 0..wanted {
+            if turn % 4 == 3 { &mut held_out } else { &mut fitted }.push(turn * count / wanted);
+        }
+        let rehearsed: Vec<Vec<Tensor>> = match &calibration {
+            _ if !can_be_rehearsed(graph) => Vec::new(),
+            Some(samples) => fitted.iter().chain(&held_out).map(|&index| samples.inputs(index)).try_collect()?,
+            None => (0..MADE_UP_COUNT).map(|seed| check::seeded_inputs(signature, seed)).collect(),
+        };
+        let program = Program::new(graph);
+        let results: Result<Vec<_>> =
+            rehearsed.par_iter().map(|inputs| program.run(inputs, &mut State::default())).collect();
+        let (rehearsed, results) = match results {
+            Ok(results) => (rehearsed, results),
+            // The model may have rules for its inputs that made-up ones break.
+            Err(_) if calibration.is_none() => Default::default(),
+            Err(error) => return Err(error.within("calibrating")),
+        };
+        let of_output = |(at, &output)| {
+            results.iter().map(|sample: &Vec<Tensor>| dequantize(&sample[at], &graph.ty(output).element)).collect()
+        };
+        let expected = graph.outputs().iter().enumerate().map(of_output).collect();
+        Ok(Self {
+            source: calibration,
+            count,
+            held_out,
+            fitted: fitted.len().min(rehearsed.len()),
+            rehearsed,
+            expected,
+        })
+    }
+
+    pub fn get(&self, index: usize) -> Result<Vec<Tensor>> {
+        self.source.as_ref().map_or(Ok(Vec::new()), |samples| samples.inputs(index))
+    }
+
+    pub fn is_held_out(&self, index: usize) -> bool {
+        self.held_out.binary_search(&index).is_ok()
+    }
+}
+
+/// Samples go through a rehearsal side by side, so none can leave state for the next.
+fn can_be_rehearsed(graph: &Graph) -> bool {
+    let is_opaque = |op: &Op| matches!(op, Op::Opaque(_)) || op.is_stateful();
+    graph.nodes().all(|node| !is_opaque(&node.op) && node.op.bodies().all(can_be_rehearsed))
+}
+
+/// The most that one sample's values take at once.
+fn peak_bytes(graph: &Graph) -> usize {
+    let bytes = |value: &_| if graph.as_constant(*value).is_some() { 0 } else { graph.ty(*value).nominal_bytes() };
+    let (mut uses, mut live) = (graph.use_counts(), graph.inputs().iter().map(bytes).sum::<usize>());
+    let mut peak = live;
+    for node in graph.nodes() {
+        live = node.outputs.iter().map(bytes).fold(live, usize::saturating_add);
+        peak = peak.max(live);
+        for input in &node.inputs {
+            uses[input.index()] -= 1;
+            live = live.saturating_sub(if uses[input.index()] == 0 { bytes(input) } else { 0 });
+        }
+    }
+    peak
+}
