@@ -76,6 +76,13 @@ fn centre(g: &Graph, value: Value) -> Option<Value> {
 
 /// `x`, if the value is the variance of its rows.
 fn variance(g: &Graph, value: Value) -> Option<Value> {
+    // The mean square less the squared mean, of `x` or of its centred values, perhaps kept from going negative.
+    let unclamped = g.plain_producer(value).filter(|node| node.op == Op::RELU).map_or(value, |node| node.inputs[0]);
+    if let Some([mean_square, squared_mean]) = g.as_binary(Binary::Sub, unclamped) {
+        let x = g.as_unary(Unary::Square, g.as_row_mean(mean_square)?)?;
+        let is_of_x = g.as_row_mean(g.as_unary(Unary::Square, squared_mean)?) == Some(x);
+        return is_of_x.then(|| centre(g, x).unwrap_or(x));
+    }
     let squares = g.as_row_mean(value)?;
     let difference = g.as_either(Binary::SquaredDifference, squares).find(|&[x, mean]| g.as_row_mean(mean) == Some(x));
     difference.map(|[x, _]| x).or_else(|| centre(g, g.as_unary(Unary::Square, squares)?))
