@@ -1,6 +1,11 @@
 //! The flags of `kiln controller`.
 
-use std::{net::SocketAddr, num::NonZeroUsize, path::PathBuf, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    num::NonZeroUsize,
+    path::PathBuf,
+    time::Duration,
+};
 
 use kube::core::Selector;
 
@@ -92,9 +97,9 @@ pub(crate) struct Options {
     /// The Lease's name. Default: one for each choice of selectors.
     #[arg(long, value_name = "NAME", help_heading = "Scope and replicas")]
     lease_name: Option<String>,
-    /// This replica's address as the others reach it. Default: http://<listen>.
-    #[arg(long, value_name = "URL", value_parser = parse_base_url, help_heading = "Scope and replicas")]
-    peer_url: Option<String>,
+    /// This replica's address as the others reach it. Default: the one that it listens on.
+    #[arg(long, value_name = "IP", help_heading = "Scope and replicas")]
+    peer_address: Option<IpAddr>,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -109,7 +114,7 @@ impl Options {
     }
 
     pub(super) fn peer_url(&self) -> String {
-        self.peer_url.clone().unwrap_or_else(|| format!("http://{}", self.listen))
+        format!("http://{}", SocketAddr::new(self.peer_address.unwrap_or(self.listen.ip()), self.listen.port()))
     }
 
     pub(super) fn max_builds(&self) -> usize {

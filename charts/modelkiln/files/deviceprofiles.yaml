@@ -1,0 +1,387 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: deviceprofiles.modelkiln.dev
+spec:
+  group: modelkiln.dev
+  names:
+    categories:
+    - modelkiln
+    kind: DeviceProfile
+    plural: deviceprofiles
+    singular: deviceprofile
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.runtime
+      name: Runtime
+      type: string
+    - jsonPath: .spec.basis
+      name: Basis
+      type: string
+    - jsonPath: .spec.description
+      name: Description
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A device that Models can be built for. It takes precedence over a built-in profile of the same name.
+        properties:
+          spec:
+            description: 'A device: its runtime, its processors, what each takes and what that costs.'
+            properties:
+              basis:
+                default: Estimated
+                description: 'Where the rates come from: Estimated (data sheets) or Calibrated (fitted on such a device).'
+                enum:
+                - Estimated
+                - Calibrated
+                - Measured
+                type: string
+              callOverhead:
+                description: Nanoseconds that each call takes besides its ops.
+                format: double
+                type: number
+              description:
+                description: One line that says which device this is.
+                type: string
+              measurements:
+                description: Real times, written by `kiln measure`. They override the rates.
+                items:
+                  description: The real times of one artifact.
+                  properties:
+                    artifact:
+                      description: The artifact's digest.
+                      type: string
+                    ops:
+                      additionalProperties:
+                        format: double
+                        type: number
+                      default: {}
+                      description: Microseconds by op. The key gives the operator, its types and shapes, so other models' ops can match it.
+                      type: object
+                    totalMicros:
+                      description: One whole run.
+                      format: double
+                      type: number
+                  required:
+                  - artifact
+                  - totalMicros
+                  type: object
+                type: array
+              memoryBytes:
+                description: Working memory. A model that needs more is over budget, unless it sets a memory budget of its own.
+                format: uint64
+                minimum: 0.0
+                nullable: true
+                type: integer
+              processors:
+                description: The first is the host, which holds inputs and outputs and runs what the others leave.
+                items:
+                  description: A CPU, or an accelerator behind a delegate.
+                  properties:
+                    cache:
+                      description: What it costs when a model's weights don't fit in the cache.
+                      nullable: true
+                      properties:
+                        bytes:
+                          description: How much of it a model can count on.
+                          format: uint64
+                          minimum: 0.0
+                          type: integer
+                        perMissedByte:
+                          description: Nanoseconds for each byte of weights that comes from main memory.
+                          format: double
+                          type: number
+                      required:
+                      - bytes
+                      - perMissedByte
+                      type: object
+                    greedy:
+                      description: Its delegate takes every op that it supports, whatever the plan says. Stock delegates and Vela do.
+                      type: boolean
+                    limits:
+                      description: Limits that hold for every op.
+                      items:
+                        description: Bounds on one quantity of an op. An op that has no such quantity meets them.
+                        properties:
+                          max:
+                            description: Its greatest value.
+                            format: uint64
+                            minimum: 0.0
+                            nullable: true
+                            type: integer
+                          min:
+                            description: Its least value.
+                            format: uint64
+                            minimum: 0.0
+                            nullable: true
+                            type: integer
+                          of:
+                            description: The quantity.
+                            enum:
+                            - rank
+                            - dimension
+                            - batch
+                            - channels
+                            - stride
+                            - dilation
+                            - padding
+                            - kernelSide
+                            - kernelArea
+                            - groups
+                            - scale
+                            - axisFromEnd
+                            - indexRank
+                            - batchDims
+                            - inputs
+                            - broadcastInputs
+                            - repeatedInputs
+                            - reversedAxes
+                            - symmetricAxes
+                            type: string
+                          oneOf:
+                            description: The only values that it may have.
+                            items:
+                              format: uint64
+                              minimum: 0.0
+                              type: integer
+                            type: array
+                        required:
+                        - of
+                        type: object
+                      type: array
+                    maxPartitions:
+                      description: 'Its delegate keeps only this many parts of a graph, the largest. Default: all.'
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    name:
+                      description: Its name in pins and reports.
+                      maxLength: 63
+                      minLength: 1
+                      type: string
+                    rates:
+                      description: An op costs what the first matching rate says. The last must match every op.
+                      items:
+                        description: An op takes `overhead + max(compute, memory)` nanoseconds. Memory is perByte; compute is the sum of the rest.
+                        properties:
+                          kernel:
+                            description: 'A variant of the op that has a kernel of its own, as the report names it, such as 1x1. Default: any.'
+                            nullable: true
+                            type: string
+                          ops:
+                            description: 'TFLite operators. Default: any.'
+                            items:
+                              type: string
+                            type: array
+                          overhead:
+                            description: Nanoseconds for each op.
+                            format: double
+                            type: number
+                          perByte:
+                            description: Nanoseconds for each byte read or written.
+                            format: double
+                            type: number
+                          perInput:
+                            description: Nanoseconds for each element of the first input.
+                            format: double
+                            type: number
+                          perLoop:
+                            description: Nanoseconds for each run of the innermost loop.
+                            format: double
+                            type: number
+                          perOperation:
+                            description: 'Nanoseconds for each operation: a multiply-accumulate, or one step on one element.'
+                            format: double
+                            type: number
+                          perOutput:
+                            description: Nanoseconds for each element of the output.
+                            format: double
+                            type: number
+                          perWeight:
+                            description: Nanoseconds for each element of the weights.
+                            format: double
+                            type: number
+                          tileColumns:
+                            description: Likewise for output channels.
+                            format: uint32
+                            minimum: 0.0
+                            nullable: true
+                            type: integer
+                          tileRows:
+                            description: The kernel computes blocks of this many rows, so a partial block costs as much as a whole one.
+                            format: uint32
+                            minimum: 0.0
+                            nullable: true
+                            type: integer
+                          types:
+                            description: 'Types of the op''s data, such as int8. Default: any.'
+                            items:
+                              type: string
+                            type: array
+                        type: object
+                      type: array
+                    rewrites:
+                      description: Rewrites to try for this processor. One is kept if the processor then takes more, or runs it faster.
+                      items:
+                        enum:
+                        - splitToSlices
+                        - expandSquaredDifference
+                        - fullyConnectedToConv
+                        - fitRank
+                        - expandClamp
+                        - expandGelu
+                        - expandPower
+                        - expandLogSoftmax
+                        - flattenGather
+                        - gatherToSlices
+                        - broadcastToTile
+                        - broadcastOperands
+                        - tileToConcat
+                        - splitConcat
+                        type: string
+                      type: array
+                    staticShapes:
+                      description: It takes only ops whose shapes are known before the model runs.
+                      type: boolean
+                    takes:
+                      description: It takes an op that meets any one of these rules. Without rules it takes every op.
+                      items:
+                        description: Ops that a processor takes, and on what conditions.
+                        properties:
+                          computedInputs:
+                            description: Positions of inputs that must not be constants.
+                            items:
+                              format: uint32
+                              minimum: 0.0
+                              type: integer
+                            type: array
+                          constantInputs:
+                            description: Positions of inputs that must be constants.
+                            items:
+                              format: uint32
+                              minimum: 0.0
+                              type: integer
+                            type: array
+                          limits:
+                            description: Bounds on shapes and attributes.
+                            items:
+                              description: Bounds on one quantity of an op. An op that has no such quantity meets them.
+                              properties:
+                                max:
+                                  description: Its greatest value.
+                                  format: uint64
+                                  minimum: 0.0
+                                  nullable: true
+                                  type: integer
+                                min:
+                                  description: Its least value.
+                                  format: uint64
+                                  minimum: 0.0
+                                  nullable: true
+                                  type: integer
+                                of:
+                                  description: The quantity.
+                                  enum:
+                                  - rank
+                                  - dimension
+                                  - batch
+                                  - channels
+                                  - stride
+                                  - dilation
+                                  - padding
+                                  - kernelSide
+                                  - kernelArea
+                                  - groups
+                                  - scale
+                                  - axisFromEnd
+                                  - indexRank
+                                  - batchDims
+                                  - inputs
+                                  - broadcastInputs
+                                  - repeatedInputs
+                                  - reversedAxes
+                                  - symmetricAxes
+                                  type: string
+                                oneOf:
+                                  description: The only values that it may have.
+                                  items:
+                                    format: uint64
+                                    minimum: 0.0
+                                    type: integer
+                                  type: array
+                              required:
+                              - of
+                              type: object
+                            type: array
+                          ops:
+                            description: TFLite operators, such as CONV_2D.
+                            items:
+                              type: string
+                            type: array
+                          types:
+                            description: |-
+                              Types that its computed inputs and its outputs may have, such as float32. Default: any.
+                              An op on floats with integer weights also needs `hybrid` in this list.
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - ops
+                        type: object
+                      type: array
+                    transfer:
+                      description: The cost of moving one tensor between the host and this processor.
+                      nullable: true
+                      properties:
+                        overhead:
+                          description: Nanoseconds for each tensor.
+                          format: double
+                          type: number
+                        perByte:
+                          description: Nanoseconds for each byte.
+                          format: double
+                          type: number
+                      required:
+                      - overhead
+                      - perByte
+                      type: object
+                  required:
+                  - name
+                  - rates
+                  type: object
+                maxItems: 8
+                minItems: 1
+                type: array
+              runtime:
+                default: LiteRt
+                description: 'What loads the artifact: LiteRt, Micro (TFLite Micro), or Vela (Arm''s compiler, then TFLite Micro).'
+                enum:
+                - LiteRt
+                - Micro
+                - Vela
+                type: string
+              runtimeVersion:
+                description: The oldest release of the runtime that must load the artifact, such as "2.14".
+                nullable: true
+                pattern: ^[0-9]{1,4}\.[0-9]{1,4}(\.[0-9]{1,4})?$
+                type: string
+              sources:
+                description: The figures and documents that the profile rests on.
+                items:
+                  type: string
+                type: array
+            required:
+            - processors
+            type: object
+        required:
+        - spec
+        title: DeviceProfile
+        type: object
+    served: true
+    storage: true
