@@ -2,6 +2,7 @@
 //! A test file declares `pub mod common;`, since none uses all of it.
 
 mod cluster;
+mod desk;
 mod servers;
 mod web;
 
@@ -14,6 +15,7 @@ use std::{
 };
 
 pub use cluster::Cluster;
+pub use desk::Desk;
 pub use servers::{PASSWORD, Registry, S3, USER};
 use sha2::{Digest, Sha256};
 pub use web::Web;
@@ -50,6 +52,17 @@ pub fn stdout(command: &mut Command) -> String {
 
 pub fn digest(bytes: &[u8]) -> String {
     format!("sha256:{}", hex::encode(Sha256::digest(bytes)))
+}
+
+pub fn tar(members: &[(&str, &[u8])]) -> Vec<u8> {
+    let mut archive = tar::Builder::new(Vec::new());
+    for (name, content) in members {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(content.len() as u64);
+        header.set_mode(0o644);
+        archive.append_data(&mut header, name, *content).unwrap();
+    }
+    archive.into_inner().unwrap()
 }
 
 pub fn free_port() -> u16 {
