@@ -1,4 +1,4 @@
-"""models.py NAME PATH: writes one of the benchmark's models. Weights are seeded noise, which costs what trained ones do."""
+"""models.py NAME PATH: writes one of the benchmark's models. Its weights are seeded noise."""
 
 import sys
 

@@ -41,7 +41,7 @@ impl Registry {
         fs::write(path("htpasswd"), format!("{USER}:{PASSWORD_BCRYPT}\n")).unwrap();
         let logins = json!({"auths": {&host: {"username": USER, "password": PASSWORD}}});
         fs::write(path("config.json"), logins.to_string()).unwrap();
-        let _server = quietly(Command::new("docker-registry").arg("serve").arg(path("registry.yaml")));
+        let _server = quietly(tool("registry", "docker-registry").arg("serve").arg(path("registry.yaml")));
         eventually("the registry", || TcpStream::connect(&host).ok());
         Self { host, _server, dir }
     }
