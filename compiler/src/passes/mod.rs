@@ -52,6 +52,7 @@ pub(crate) const PASSES: &[Pass] = &[
     rules("fuse", &[fuse::padding, fuse::activation, shuffle::merge, movement::simplify]),
     graph("demand", demand::compute_only_what_is_read),
     rules("dead-channels", &[channels::remove_dead, shuffle::merge, movement::simplify]),
+    graph("fold-parts", fold::fold_constants),
     graph("narrow", narrow::narrow_int64),
 ];
 
@@ -69,6 +70,7 @@ const ORDER: &[(&str, &str, &str)] = &[
     ("composites", "fold-batch-norm", "a layer would take in a part of the pattern"),
     ("fold", "fold-batch-norm", "weights must be constants to be scaled"),
     ("fold-batch-norm", "fuse", "no shift passes a fused activation"),
+    ("demand", "fold-parts", "a mask is cut with the scores that it masks"),
     ("fuse", "dead-channels", "a ReLU is what makes a channel dead"),
 ];
 

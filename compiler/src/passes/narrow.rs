@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use crate::{
     Result,
-    ir::{Binary, Builder, DType, Graph, Node, Op, Reduce, Tensor, Unary, Value, Values},
+    ir::{Activation, Binary, Builder, DType, Graph, Node, Op, Reduce, Tensor, Unary, Value, Values},
 };
 
 /// The least and the greatest value.
@@ -107,7 +107,8 @@ impl Narrower<'_> {
     fn narrowed(&mut self, node: &Node) -> Result<Option<Value>> {
         let is_wide = |value: &Value| self.old.dtype(*value) == DType::I64;
         let &[result] = &node.outputs[..] else { return Ok(None) };
-        if self.old.is_quantized(node) || !node.inputs.iter().chain(&node.outputs).any(is_wide) {
+        let is_plain = !self.old.is_quantized(node) && node.op.activation() == Activation::None;
+        if !is_plain || !node.inputs.iter().chain(&node.outputs).any(is_wide) {
             return Ok(None);
         }
         let all_fit = node.inputs.iter().filter(|input| is_wide(input)).all(|&input| self.fits(input));
@@ -145,7 +146,7 @@ impl Narrower<'_> {
         let size =
             |axis: usize| self.old.shape(node.inputs[0])[axis].fixed().map_or(i32::MAX.into(), |size| size as i128);
         let summed = |count: i128| spanning([0, of(0)[0].saturating_mul(count), of(0)[1].saturating_mul(count)]);
-        self.old.dtype(*node.outputs.first()?).is_integer().then_some(())?;
+        (self.old.dtype(*node.outputs.first()?).is_integer() && node.op.activation() == Activation::None).then_some(())?;
         Some(match &node.op {
             Op::Constant(tensor) if tensor.dtype().size() >= 4 => {
                 spanning(tensor.to_i64s()?.into_iter().map(i128::from))
