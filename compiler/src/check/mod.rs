@@ -5,6 +5,8 @@
 mod comparison;
 mod npz;
 mod plan;
+#[cfg(test)]
+mod properties;
 mod samples;
 mod seeded;
 mod snr;
