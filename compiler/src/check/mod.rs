@@ -10,6 +10,8 @@ mod properties;
 mod samples;
 mod seeded;
 mod snr;
+#[cfg(test)]
+mod tests;
 mod tolerance;
 
 use std::{fs::File, path::Path};

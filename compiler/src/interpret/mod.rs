@@ -13,6 +13,8 @@ mod program;
 mod quantized;
 mod reduce;
 mod sizes;
+#[cfg(test)]
+mod tests;
 mod walk;
 
 use smallvec::SmallVec;

@@ -1,0 +1,43 @@
+"""Fills fuzz/corpus with the small files that the reference tests make.
+
+Usage: pytest tests/reference --basetemp FOLDER; python fuzz/seed.py FOLDER
+"""
+
+import hashlib
+import sys
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+HERE = Path(__file__).parent
+MAX_BYTES = 32 << 10
+KIR = b"""kir 1
+function Custom(x, gain=2) {
+  a, b = split(x * gain, axis=-1, sizes=[1, 3]) @"parts"
+  y: float32[1,4] = concat(softmax(b, axis=1), a + float32[1]{0.5}, axis=1)
+  return reshape(pad(y, amounts=[[0,0],[1,2]], mode=reflect), shape=[dim(x, 0), -1])
+}"""
+
+
+def seeds(folder: Path) -> Iterator[tuple[str, bytes]]:
+    yield "kir", KIR
+    for profile in (HERE.parent / "compiler/profiles").glob("*.yaml"):
+        yield "profile", profile.read_bytes()
+    for path in folder.rglob("*"):
+        if not path.is_file() or path.stat().st_size > MAX_BYTES:
+            continue
+        data = path.read_bytes()
+        if path.name == "saved_model.pb":
+            index, shard = (b"".join(map(Path.read_bytes, path.parent.glob(f"variables/*{it}*"))) for it in (".index", ".data"))
+            yield "saved_model", b"".join(len(file).to_bytes(2, "little") + file for file in (data, index[:MAX_BYTES])) + shard
+        elif path.suffix in (".onnx", ".tflite", ".pb", ".pbtxt") and path.name != "fingerprint.pb":
+            yield "model", data
+        elif path.suffix == ".npz" and zipfile.is_zipfile(path):
+            yield "npz", data
+            yield "npz", data[data.find(b"\x93NUMPY") :].partition(b"PK")[0]
+
+
+for target, seed in seeds(Path(sys.argv[1])):
+    if len(seed) <= MAX_BYTES:
+        (corpus := HERE / "corpus" / target).mkdir(parents=True, exist_ok=True)
+        (corpus / hashlib.sha256(seed).hexdigest()[:16]).write_bytes(seed)
