@@ -75,7 +75,8 @@ impl Job<'_> {
         let module = device::place(module, device)?;
         let (module, accuracy) = match &device.quantization {
             Some(settings) => {
-                let (module, accuracy) = quantize(module, device, settings, self.progress)?;
+                let (module, accuracy) =
+                    quantize(module, device, settings, &self.request.channels_last, self.progress)?;
                 (device::place(module, device)?, Some(accuracy))
             }
             None => (module, None),

@@ -82,3 +82,9 @@ def test_a_damaged_file_is_refused(kiln, model, arrays, npz):
     assert "checksum" in kiln.refusal(model, "--check", path).lower()
     path.write_bytes(data[: len(data) // 2])
     assert "not an .npz file" in kiln.refusal(model, "--check", path)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 1, 3, 2)], ids=["as in the source", "as exposed"])
+def test_a_channels_last_input_takes_samples_in_either_layout(kiln, model, arrays, npz, order):
+    path = npz(arrays | {"x": arrays["x"].transpose(order)})
+    assert kiln.compile(model, "--channels-last", "x", "--check", path).report["verification"] == "Reference"

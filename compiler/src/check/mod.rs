@@ -26,7 +26,7 @@ use crate::{
     Device, Input, Progress, Request, Result,
     error::{ensure, error},
     import,
-    ir::{DType, Dim, Graph, Module, Op, Signature, Type},
+    ir::{DType, Dim, Graph, Module, Op, Signature, Tensor, Type},
     report::{DeviceReport, Verification},
 };
 
@@ -121,6 +121,6 @@ fn counterpart<'a>(source: &Signature, artifact: &'a Module, device: &Device) ->
 }
 
 /// Made-up inputs, which can measure a model but never calibrate one.
-pub(crate) fn seeded_inputs(signature: &Signature, round: usize) -> Vec<crate::ir::Tensor> {
+pub(crate) fn seeded_inputs(signature: &Signature, round: usize) -> Vec<Tensor> {
     seeded::inputs(signature, round, seeded::Style::Signed)
 }

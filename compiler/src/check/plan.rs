@@ -52,11 +52,11 @@ pub(super) fn feeds(source: &Module, device: &Device, request: &Request) -> Resu
         let affordable =
             |(budget, fewest, most): (usize, usize, usize)| (budget / work(&signature.graph)).clamp(fewest, most);
         if let Some(path) = request.check.as_deref().filter(|_| serves(&checked, at)) {
-            let samples = Samples::open_with_outputs(path, signature)?;
+            let samples = Samples::open_with_outputs(path, signature, &request.channels_last)?;
             let indices = (0..samples.len()).collect();
             Ok(Feed::File(samples, indices))
         } else if let Some(path) = calibration.filter(|_| serves(&calibrated, at)) {
-            let samples = Samples::open(path, signature)?;
+            let samples = Samples::open(path, signature, &request.channels_last)?;
             let count = affordable(CALIBRATION).min(samples.len());
             let indices = (0..count).map(|nth| nth * samples.len() / count).collect();
             Ok(Feed::File(samples, indices))

@@ -8,7 +8,7 @@ use super::npz::{Array, Elements, Npz};
 use crate::{
     Error, Result,
     error::{ensure, error, refuse},
-    interpret::{integer_range, quantize},
+    interpret::{self, integer_range, quantize},
     ir::{DType, Dim, Dims, Shape, Signature, Tensor, Type},
 };
 
@@ -33,22 +33,25 @@ struct Column {
     dims: Dims,
     /// The indices of the array's first axis that make a sample: more than one for a fixed batch.
     rows: usize,
+    /// The array is in the source's layout, and the model has been given a channels-last interface.
+    is_channels_first: bool,
 }
 
 impl Samples {
-    /// Opens the inputs. Other arrays, such as labels, are ignored.
-    pub fn open(path: &Path, signature: &Signature) -> Result<Self> {
-        Self::read(path, signature, false)
+    /// Opens the inputs. Other arrays, such as labels, are ignored. Those in `channels_last` may be in either layout.
+    pub fn open(path: &Path, signature: &Signature, channels_last: &[String]) -> Result<Self> {
+        Self::read(path, signature, channels_last, false)
     }
 
     /// Opens the inputs, and the outputs that the file has.
-    pub(super) fn open_with_outputs(path: &Path, signature: &Signature) -> Result<Self> {
-        Self::read(path, signature, true)
+    pub(super) fn open_with_outputs(path: &Path, signature: &Signature, channels_last: &[String]) -> Result<Self> {
+        Self::read(path, signature, channels_last, true)
     }
 
-    fn read(path: &Path, signature: &Signature, with_outputs: bool) -> Result<Self> {
+    fn read(path: &Path, signature: &Signature, channels_last: &[String], with_outputs: bool) -> Result<Self> {
         let file = file_name(path);
-        let (inputs, outputs) = columns(path, signature, with_outputs).map_err(|error| error.within(&file))?;
+        let (inputs, outputs) =
+            columns(path, signature, channels_last, with_outputs).map_err(|error| error.within(&file))?;
         let all = || inputs.iter().chain(outputs.iter().flatten());
         let counts = all().map(|column| format!("{:?} has {}", column.name, column.len())).join(", ");
         ensure!(all().map(Column::len).all_equal(), InvalidSpec, "{file}: the numbers of samples differ: {counts}");
@@ -87,11 +90,17 @@ pub(super) fn key_of(keys: &[String], name: &str) -> Option<usize> {
     keys.iter().position(|key| key == name).or_else(|| keys.iter().position(alike))
 }
 
-fn columns(path: &Path, signature: &Signature, with_outputs: bool) -> Result<(Vec<Column>, Vec<Option<Column>>)> {
+fn columns(
+    path: &Path,
+    signature: &Signature,
+    channels_last: &[String],
+    with_outputs: bool,
+) -> Result<(Vec<Column>, Vec<Option<Column>>)> {
     let (mut npz, graph) = (Npz::open(path)?, &signature.graph);
     let keys = npz.keys.clone();
     let mut column = |key: usize, name: &String, value| {
-        let column = npz.array(key).and_then(|array| Column::new(name, graph.ty(value), array));
+        let was_moved = channels_last.contains(name);
+        let column = npz.array(key).and_then(|array| Column::new(name, graph.ty(value), array, was_moved));
         column.map_err(|error| error.within(format_args!("array {name:?}")))
     };
     // `numpy.savez(path, array)` makes up this key.
@@ -109,29 +118,47 @@ fn columns(path: &Path, signature: &Signature, with_outputs: bool) -> Result<(Ve
 }
 
 impl Column {
-    fn new(name: &str, ty: &Type, array: Array) -> Result<Self> {
-        let fits = |dims: &[usize]| ty.shape.iter().zip(dims).all(|(dim, &len)| dim.fixed().is_none_or(|it| it == len));
+    fn new(name: &str, ty: &Type, array: Array, may_be_channels_first: bool) -> Result<Self> {
+        let fits = |dims: &[usize], is_channels_first: bool| {
+            let mut dims = Dims::from(dims);
+            if is_channels_first {
+                dims[1..].rotate_left(1);
+            }
+            interpret::fits(&ty.shape, &dims)
+        };
         let batch = ty.shape.first().copied().map_or(1, Dim::nominal);
         let form = array.dims.split_first().and_then(|(_, sample)| match ty.rank().checked_sub(sample.len())? {
             0 => Some((Dims::from(sample), 1)),
             1 if batch > 0 => Some(([batch].into_iter().chain(sample.iter().copied()).collect(), batch)),
             _ => None,
         });
-        let Some((dims, rows)) = form.filter(|(dims, _)| fits(dims)) else {
+        let Some((dims, rows)) =
+            form.filter(|(dims, _)| fits(dims, false) || may_be_channels_first && fits(dims, true))
+        else {
             let (given, wanted) = (Shape::of(&array.dims), &ty.shape);
             refuse!(InvalidSpec, "its shape is {given}, but its first axis must count samples of shape {wanted}")
         };
         let elements = dims.iter().copied().fold(1, usize::saturating_mul);
         ensure!(elements <= MAX_SAMPLE_ELEMENTS, InvalidSpec, "a sample has over {MAX_SAMPLE_ELEMENTS} elements");
-        Ok(Self { name: name.into(), ty: ty.clone(), array, dims, rows })
+        Ok(Self { name: name.into(), ty: ty.clone(), array, is_channels_first: !fits(&dims, false), dims, rows })
     }
 
     fn len(&self) -> usize {
         self.array.dims[0] / self.rows
     }
 
-    /// For a quantized type, integers are taken as stored, and floats as the reals that they stand for.
     fn sample(&self, index: usize, must_be_finite: bool) -> Result<Tensor> {
+        let sample = self.read(index, must_be_finite)?;
+        match self.is_channels_first {
+            true => {
+                interpret::transpose(&sample, &[0].into_iter().chain(2..sample.rank()).chain([1]).collect::<Dims>())
+            }
+            false => Ok(sample),
+        }
+    }
+
+    /// For a quantized type, integers are taken as stored, and floats as the reals that they stand for.
+    fn read(&self, index: usize, must_be_finite: bool) -> Result<Tensor> {
         let (dtype, dims) = (self.ty.dtype(), &self.dims);
         let values = match self.array.rows(index * self.rows, self.rows)? {
             Elements::Integers(values) if dtype == DType::I64 => return Ok(Tensor::new(dims, values)),

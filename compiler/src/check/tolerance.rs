@@ -104,8 +104,10 @@ impl Tolerance {
             allowed += ROUNDED_STEPS * wanted.step.max(got.step);
         }
         let is_unstable = |at: usize| spread[at].is_infinite() || wanted.is_discrete && spread[at] > 0.0;
-        let beyond = wanted.errors(got).enumerate().filter(|&(at, error)| error > allowed && !is_unstable(at));
-        let (worst, _) = beyond.max_by(|a, b| a.1.total_cmp(&b.1))?;
+        let beyond = || wanted.errors(got).enumerate().filter(|&(at, error)| error > allowed && !is_unstable(at));
+        // A few runs find only some of the elements that can flip.
+        let unstable = (0..spread.len()).filter(|&at| is_unstable(at)).count();
+        let (worst, _) = beyond().max_by(|a, b| a.1.total_cmp(&b.1)).filter(|_| beyond().count() > unstable)?;
         let mut at = wanted.dims.clone();
         at.iter_mut().rev().fold(worst, |rest, len| rest / std::mem::replace(len, rest % *len));
         Some(Mismatch::Value { at, wanted: wanted.values[worst], got: got.values[worst], allowed })

@@ -50,31 +50,42 @@ pub(super) fn pool(
     from_floats(x.dtype(), dims, out)
 }
 
-pub(super) fn resize(
-    x: &Tensor,
-    mode: Interpolation,
-    align_corners: bool,
-    half_pixel: bool,
-    dims: &[usize],
-) -> Result<Tensor> {
-    let shift = if half_pixel { 0.5 } else { 0.0 };
-    let places = |axis: usize| {
-        let ends = usize::from(align_corners && dims[axis] > 1);
-        let scale = (x.dims()[axis] - ends) as f32 / (dims[axis] - ends) as f32;
-        (0..dims[axis]).map(move |at| (at as f32 + shift) * scale)
-    };
+/// How a resize maps the pixels of its result onto its operand.
+#[derive(Clone, Copy)]
+pub(super) struct Grid {
+    pub align_corners: bool,
+    pub half_pixel: bool,
+    /// The runtime's integer kernel holds the ratio of the sizes in ten bits of fraction.
+    pub is_fixed_point: bool,
+}
+
+impl Grid {
+    /// Where each of `to` pixels lies among `from`, from the edge of the image if `half_pixel` is set.
+    fn places(self, from: usize, to: usize) -> impl Iterator<Item = f32> {
+        let ends = usize::from(self.align_corners && to > 1);
+        let (span, steps, half) = (from - ends, to - ends, usize::from(self.half_pixel));
+        let ratio = (1024 * span + steps / 2) / steps;
+        (0..to).map(move |at| match self.is_fixed_point {
+            true => (at * ratio + half * (ratio / 2)) as f32 / 1024.0,
+            false => (at as f32 + 0.5 * half as f32) * (span as f32 / steps as f32),
+        })
+    }
+}
+
+pub(super) fn resize(x: &Tensor, mode: Interpolation, grid: Grid, dims: &[usize]) -> Result<Tensor> {
+    let places = |axis: usize| grid.places(x.dims()[axis], dims[axis]);
     let within = |axis: usize, place: f32| (place as usize).min(x.dims()[axis] - 1);
     if mode == Interpolation::Nearest {
         // The axis that shrinks most goes first, so that nothing in between is larger than both ends.
         let axes = if dims[1] * x.dims()[2] <= dims[2] * x.dims()[1] { [1, 2] } else { [2, 1] };
         return axes.into_iter().try_fold(x.clone(), |image, axis| {
-            let nearest = |place: f32| within(axis, if align_corners { place.round() } else { place });
+            let nearest = |place: f32| within(axis, if grid.align_corners { place.round() } else { place });
             take(&image, axis, &places(axis).map(nearest).collect::<Vec<_>>())
         });
     }
     let [rows, columns] = [1, 2].map(|axis| {
         let between = |place: f32| ([place.floor(), place.ceil()].map(|end| within(axis, end)), place - place.floor());
-        places(axis).map(|place| between(place - shift)).collect::<Vec<_>>()
+        places(axis).map(|place| between(if grid.half_pixel { place - 0.5 } else { place })).collect::<Vec<_>>()
     });
     let (values, height, width, channels) = (reals(x), x.dims()[1], x.dims()[2], dims[3]);
     let mut out = vec![0.0; count(dims)];

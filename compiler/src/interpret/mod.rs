@@ -20,9 +20,11 @@ mod walk;
 use smallvec::SmallVec;
 
 pub(crate) use {
+    movement::transpose,
     program::{Program, State},
     quantized::{dequantize, quantize},
     reduce::integer_range,
+    sizes::fits,
 };
 
 use self::elementwise::{from_floats, from_integers, reals};
@@ -75,7 +77,7 @@ fn plain(op: &Op, operands: &[&Tensor], all_dims: &[Dims]) -> Result<Vec<Tensor>
         }
         (Op::Pool { kind, size, window, activation }, []) => image::pool(*kind, x, *size, window, *activation, dims),
         (&Op::Resize { mode, align_corners, half_pixel, .. }, []) => {
-            image::resize(x, mode, align_corners, half_pixel, dims)?
+            image::resize(x, mode, image::Grid { align_corners, half_pixel, is_fixed_point: false }, dims)?
         }
         (&Op::NonMaxSuppression { limit, iou_threshold, score_threshold }, [scores]) => {
             return Ok(image::suppress(x, scores, limit, iou_threshold, score_threshold));

@@ -66,7 +66,7 @@ fn copy_strided<const SIZE: usize>(source: &[u8], start: isize, walk: &Walk<1>, 
     }
 }
 
-pub(super) fn transpose(x: &Tensor, order: &[usize]) -> Result<Tensor> {
+pub(crate) fn transpose(x: &Tensor, order: &[usize]) -> Result<Tensor> {
     let strides = row_major(x.dims());
     let (dims, strides): (Dims, Strides) = order.iter().map(|&axis| (x.dims()[axis], strides[axis])).unzip();
     strided(x, 0, &dims, &strides)

@@ -4,13 +4,14 @@
 use super::{
     Few,
     elementwise::{bounded, from_floats, reals},
+    image::{Grid, resize},
     layers, plain,
     reduce::integer_range,
     walk::{count, for_rows, vectorised},
 };
 use crate::{
     Result,
-    ir::{DType, Dims, Element, Granularity, Op, Quant, Rounding, Tensor, Type},
+    ir::{DType, Dims, Element, Granularity, Interpolation, Op, Quant, Rounding, Tensor, Type},
 };
 
 pub(super) fn evaluate(
@@ -27,7 +28,12 @@ pub(super) fn evaluate(
     if layers::is_layer(op) && types[0].dtype() == DType::F32 && types[1].quant().is_some() {
         operands[0] = quantized_on_the_fly(op, &operands[0]);
     }
-    let reals = plain(op, &operands.iter().collect::<Few<_>>(), dims)?;
+    let reals = match *op {
+        Op::Resize { mode: mode @ Interpolation::Bilinear, align_corners, half_pixel, .. } => {
+            vec![resize(&operands[0], mode, Grid { align_corners, half_pixel, is_fixed_point: true }, &dims[0])?]
+        }
+        _ => plain(op, &operands.iter().collect::<Few<_>>(), dims)?,
+    };
     Ok(reals.iter().zip(results).map(|(x, ty)| quantize(x, &ty.element)).collect())
 }
 

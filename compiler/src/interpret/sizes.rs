@@ -19,7 +19,7 @@ pub(super) fn check_size(dtype: DType, dims: &[usize]) -> Result<()> {
 }
 
 /// Whether a type allows these dimensions.
-pub(super) fn fits(shape: &Shape, dims: &[usize]) -> bool {
+pub(crate) fn fits(shape: &Shape, dims: &[usize]) -> bool {
     shape.rank() == dims.len() && shape.iter().zip(dims).all(|(dim, &len)| dim.fixed().is_none_or(|size| size == len))
 }
 

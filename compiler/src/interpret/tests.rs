@@ -22,7 +22,8 @@ fn noise(dims: &[usize]) -> Tensor {
 #[test]
 fn integer_arithmetic_wraps_and_rounds_as_each_op_says() {
     let arguments = [Tensor::vector(vec![-7, 7, i32::MIN]), Tensor::vector(vec![2, -2, -1])];
-    let results = numbers("a: int32[3], b: int32[3]", "return p = a / b, q = floor_div(a, b), r = floor_mod(a, b)", &arguments);
+    let results =
+        numbers("a: int32[3], b: int32[3]", "return p = a / b, q = floor_div(a, b), r = floor_mod(a, b)", &arguments);
     let least = f64::from(i32::MIN);
     assert_eq!(results, [[-3.0, -3.0, least], [-4.0, -4.0, least], [1.0, -1.0, 0.0]]);
 }
@@ -70,7 +71,9 @@ fn the_observer_sees_each_computed_value_and_no_constant() {
     let module = parse("kir 1\nsignature f(x: float32[2]) { return y = (x + float32[2]{1, 2}) * 3 }").unwrap();
     let mut seen = Vec::new();
     let program = Program::new(&module.signatures[0].graph);
-    program.observe(&[Tensor::vector(vec![1f32, 1.0])], &mut State::default(), &mut |_, x| seen.push(x.to_f64s())).unwrap();
+    program
+        .observe(&[Tensor::vector(vec![1f32, 1.0])], &mut State::default(), &mut |_, x| seen.push(x.to_f64s()))
+        .unwrap();
     assert_eq!(seen, [[1.0, 1.0], [2.0, 3.0], [6.0, 9.0]]);
 }
 
@@ -100,7 +103,8 @@ fn a_convolution_in_many_blocks_is_the_sum_of_its_taps() {
     for (got, (n, row, column, o)) in got.iter().zip(itertools::iproduct!(0..2, 0..40, 0..37, 0..5)) {
         let taps = itertools::iproduct!(0..3, 0..3, 0..16).zip(&weights[o * 144..]);
         let inside = taps.filter(|((r, c, _), _)| (1..=40).contains(&(row + r)) && (1..=37).contains(&(column + c)));
-        let wanted: f64 = inside.map(|((r, c, i), w)| w * x[((n * 40 + row + r - 1) * 37 + column + c - 1) * 16 + i]).sum();
+        let wanted: f64 =
+            inside.map(|((r, c, i), w)| w * x[((n * 40 + row + r - 1) * 37 + column + c - 1) * 16 + i]).sum();
         assert!((got - wanted).abs() < 1e-5, "{got} is not {wanted} at {:?}", (n, row, column, o));
     }
 }

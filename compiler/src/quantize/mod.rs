@@ -81,6 +81,7 @@ pub(crate) fn quantize(
     mut module: Module,
     device: &Device,
     settings: &Quantization,
+    channels_last: &[String],
     progress: &dyn Progress,
 ) -> Result<(Module, Accuracy)> {
     let activations = activations(settings.mode, device)?;
@@ -89,8 +90,8 @@ pub(crate) fn quantize(
     let mut signatures = Vec::new();
     for mut signature in std::mem::take(&mut module.signatures) {
         let calibration = settings.calibration.as_ref().filter(|_| settings.mode != Mode::Fp16);
-        let calibration =
-            calibration.map(|path| check::Samples::open(path, &signature).map_err(|it| it.within("calibration")));
+        let calibration = calibration
+            .map(|path| check::Samples::open(path, &signature, channels_last).map_err(|it| it.within("calibration")));
         let samples = Samples::new(&signature, calibration.transpose()?)?;
         let (runtime, variables) = (tflite::runtime_of(device), &module.variables);
         let job = Job { device, settings, runtime, activations, keep_float: &keep_float, variables, samples, progress };

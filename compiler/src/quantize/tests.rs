@@ -48,7 +48,8 @@ impl Case {
 
     fn build(&self) -> Result<(Module, Accuracy)> {
         let device = Device { quantization: Some(self.settings.clone()), ..self.device.clone() };
-        let built = quantize(legalize_before_quantizing(self.source.clone(), &device)?, &device, &self.settings, &())?;
+        let built =
+            quantize(legalize_before_quantizing(self.source.clone(), &device)?, &device, &self.settings, &[], &())?;
         built.0.verify().map(|()| built)
     }
 

@@ -180,7 +180,10 @@ fn reshape(g: &mut Generator, x: Value) -> Result<Value> {
         0 => dims.insert(axis + g.size(0..=1), Dim::ONE),
         1 => dims = vec![product(&dims[..axis]), product(&dims[axis..])],
         2 if axis > 0 => dims[axis - 1] = dims[axis - 1].times(dims.remove(axis)),
-        _ => drop(dims.splice(axis..=axis, [Dim::Fixed(g.len(x, axis)? / 2), Dim::Fixed(2)])),
+        _ if g.len(x, axis)?.is_multiple_of(2) => {
+            drop(dims.splice(axis..=axis, [Dim::Fixed(g.len(x, axis)? / 2), Dim::Fixed(2)]))
+        }
+        _ => return Err(unfit()),
     }
     g.b.reshape(x, &dims)
 }
@@ -322,7 +325,7 @@ fn along_axis(g: &mut Generator, x: Value) -> Result<Value> {
 fn ranking(g: &mut Generator, x: Value) -> Result<Value> {
     let (axis, kind, dtype) = (g.axis(x)?, g.pick(&[Extreme::Max, Extreme::Min]), g.pick(&[DType::I32, DType::I64]));
     if g.chance(3) {
-        let k = g.size(1..=2);
+        let k = g.size(1..=2).min(g.len(x, g.b.rank(x) - 1)?);
         let best = g.b.op_many(Op::TopK { k }, &[x])?;
         g.side_outputs.push(best[1]);
         return Ok(best[0]);
