@@ -78,6 +78,10 @@ fn binary(b: &mut Builder, kind: Binary, x: Value, y: Value) -> Result<Option<Va
         (Mul, _) if x == y => b.unary(Unary::Square, x)?,
         (Add, _) if let Some(negated) = b.as_unary(Unary::Neg, y) => b.sub(x, negated)?,
         (Add, _) if let Some(negated) = b.as_unary(Unary::Neg, x) => b.sub(y, negated)?,
+        (Add, _) if let Some((x, gate)) = gated(b, x, y).or_else(|| gated(b, y, x)) => {
+            let gate = b.add(gate, 1.0)?;
+            b.mul(x, gate)?
+        }
         (Div, _) if let Some(square) = b.as_unary(Unary::Sqrt, y).filter(|_| b.has_one_use(y)) => {
             let reciprocal = b.unary(Unary::Rsqrt, square)?;
             if b.as_number(x, y) == Some(1.0) { reciprocal } else { b.mul(x, reciprocal)? }
@@ -87,6 +91,14 @@ fn binary(b: &mut Builder, kind: Binary, x: Value, y: Value) -> Result<Option<Va
         }
         _ => return Ok(None),
     }))
+}
+
+/// `x + x * gate`, where the gate is the smaller, as in squeeze-and-excitation.
+fn gated(b: &Builder, x: Value, product: Value) -> Option<(Value, Value)> {
+    let is_smaller =
+        |gate: Value| b.as_constant(gate).is_none() && b.ty(gate).nominal_bytes() < b.ty(x).nominal_bytes();
+    let mut factors = b.as_either(Binary::Mul, product).filter(|_| b.has_one_use(product));
+    factors.find(|&[factor, gate]| factor == x && is_smaller(gate)).map(Into::into)
 }
 
 /// `max(x, alpha * x)` is a leaky ReLU for a slope below one.

@@ -23,6 +23,7 @@ mod movement;
 mod narrow;
 mod normalization;
 mod shuffle;
+mod steps;
 #[cfg(test)]
 mod tests;
 mod tune;
@@ -44,12 +45,15 @@ pub(crate) const PASSES: &[Pass] = &[
     graph("cse", cse::merge_common_subexpressions),
     rules("layers", &[layers::recognise, lookups::simplify]),
     graph("layout", layout::assign_layouts),
+    rules("squeezes", &[shuffle::past_unit_axes]),
+    graph("layout-squeezed", layout::assign_layouts),
     rules("simplify-again", &[shuffle::merge, movement::simplify, arithmetic::simplify, lookups::simplify]),
     graph("cse-again", cse::merge_common_subexpressions),
     rules("composites", &[activations::recognise, normalization::recognise, attention::simplify, layers::recognise]),
     graph("fold", fold::fold_constants),
     rules("fold-batch-norm", &[affine::fold, lookups::simplify]),
     rules("fuse", &[fuse::padding, fuse::activation, shuffle::merge, movement::simplify]),
+    graph("steps", steps::project_all_steps_at_once),
     graph("demand", demand::compute_only_what_is_read),
     rules("dead-channels", &[channels::remove_dead, shuffle::merge, movement::simplify]),
     graph("fold-parts", fold::fold_constants),
@@ -63,7 +67,8 @@ const ORDER: &[(&str, &str, &str)] = &[
     ("freeze", "layers", "only a constant is a layer's weights"),
     ("layers", "fold", "a weight's transposes cancel before any is evaluated"),
     ("cse", "layout", "a value that is transposed twice would pay twice"),
-    ("layout", "fold", "constants follow their ops to the other layout"),
+    ("squeezes", "layout-squeezed", "a 1-D convolution's transposes must have the rank of the ops around it"),
+    ("layout-squeezed", "fold", "constants follow their ops to the other layout"),
     ("layout", "fold-batch-norm", "transposes stand between a convolution and its batch norm"),
     ("simplify", "composites", "patterns know one form of each step"),
     ("cse-again", "composites", "patterns compare values by identity"),

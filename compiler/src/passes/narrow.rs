@@ -146,7 +146,8 @@ impl Narrower<'_> {
         let size =
             |axis: usize| self.old.shape(node.inputs[0])[axis].fixed().map_or(i32::MAX.into(), |size| size as i128);
         let summed = |count: i128| spanning([0, of(0)[0].saturating_mul(count), of(0)[1].saturating_mul(count)]);
-        (self.old.dtype(*node.outputs.first()?).is_integer() && node.op.activation() == Activation::None).then_some(())?;
+        (self.old.dtype(*node.outputs.first()?).is_integer() && node.op.activation() == Activation::None)
+            .then_some(())?;
         Some(match &node.op {
             Op::Constant(tensor) if tensor.dtype().size() >= 4 => {
                 spanning(tensor.to_i64s()?.into_iter().map(i128::from))

@@ -4,8 +4,8 @@
 use itertools::Itertools;
 
 use super::{
-    matching::{Matching, is_known, require},
-    movement::reshape,
+    matching::{Matching, is_known, require, sole_producer},
+    movement::{reshape, transpose},
 };
 use crate::{
     Result,
@@ -117,4 +117,46 @@ pub(super) fn merge(b: &mut Builder, node: &Node) -> Rewrite {
     let is_leaner = transposes > 1 && rank <= PORTABLE_RANK + 1 || shape.rank() > PORTABLE_RANK && rank < shape.rank();
     require!(rank <= 1 || is_leaner);
     replace(shuffle.apply(b, source, &shape)?)
+}
+
+/// A transpose beside a reshape that only adds or drops axes of size one works on the side that has fewer.
+pub(super) fn past_unit_axes(b: &mut Builder, node: &Node) -> Rewrite {
+    require!(matches!(node.op, Op::Reshape(_) | Op::Transpose(_)) && node.inputs.len() == 1 && !b.is_quantized(node));
+    require!(let Some(first) = sole_producer(b, node.inputs[0]).filter(|first| first.inputs.len() == 1));
+    let (x, shape) = (first.inputs[0], b.shape(node.outputs[0]).clone());
+    let (before, between) = (b.shape(x).clone(), b.shape(node.inputs[0]).clone());
+    require!(is_regular(&between) && !b.is_weight(x));
+    match (&first.op, &node.op) {
+        (Op::Transpose(order), Op::Reshape(_)) => {
+            require!(let Some(kept) = surviving_axes(&between, &shape));
+            let moved: Dims = kept.iter().map(|&axis| order[axis]).collect();
+            let squeezed = reshape(b, x, &moved.iter().sorted().map(|&axis| before[axis]).collect())?;
+            replace(transpose(b, squeezed, &ranks(&moved))?)
+        }
+        (Op::Reshape(_), Op::Transpose(order)) => {
+            require!(let Some(kept) = surviving_axes(&between, &before));
+            let moved: Dims = order.iter().copied().filter(|axis| kept.contains(axis)).collect();
+            let transposed = transpose(b, x, &ranks(&moved))?;
+            replace(b.reshape(transposed, &shape)?)
+        }
+        _ => Ok(None),
+    }
+}
+
+/// The axes of `long` that make `short`, if the others, of which there are some, have size one.
+fn surviving_axes(long: &Shape, short: &Shape) -> Option<Dims> {
+    let mut kept = Dims::new();
+    for (axis, dim) in long.iter().enumerate() {
+        if short.get(kept.len()) == Some(dim) {
+            kept.push(axis);
+        } else if *dim != Dim::ONE {
+            return None;
+        }
+    }
+    (kept.len() == short.rank() && short.rank() < long.rank()).then_some(kept)
+}
+
+/// Numbers the axes from zero, keeping their order.
+fn ranks(axes: &[usize]) -> Dims {
+    axes.iter().map(|axis| axes.iter().filter(|other| *other < axis).count()).collect()
 }
