@@ -126,6 +126,12 @@ CASES = {
         lambda b, s: [tf.image.non_max_suppression(b, s, 6, 0.3, 0.0), *raw.NonMaxSuppressionV4(boxes=b, scores=s, max_output_size=9, iou_threshold=0.1, score_threshold=0.2, pad_to_max_output_size=True)],
         floats(12, 4), floats(12),
     ),
+    "filtered resizing": (lambda x: [tf.image.resize(x, (11, 5), method, antialias=True) for method in ("bilinear", "bicubic", "area", "lanczos3", "gaussian", "mitchellcubic")], IMAGE),
+    "suppression by class": (lambda b, s: tf.image.combined_non_max_suppression(b, s, 3, 8, 0.2, 0.8), abs(floats(2, 9, 1, 4)), floats(2, 9, 3)),
+    "crops": (lambda x, b: [tf.image.crop_and_resize(x, b, [1, 0, 1], size, method, -3) for size, method in (((3, 4), "bilinear"), ((1, 5), "nearest"))], IMAGE, abs(floats(3, 4))),
+    "stored weights": (lambda x: [x + raw.Dequantize(input=tf.constant([0, 7, 100, 127], t), min_range=-1.3, max_range=2.0, mode=mode) for t, mode in pairs((tf.quint8, tf.qint8), ("MIN_COMBINED", "MIN_FIRST", "SCALED"))], X),
+    "list difference": (lambda x: [tf.gather(x, i, axis=2) for i in raw.ListDiff(x=[3, 0, 2], y=[0])], X),
+    "lstm sequence": (lambda x, h: [f(seq_len_max=2, x=x, cs_prev=h, h_prev=-h, w=floats(6, 8), wci=h[0], wcf=h[0], wco=h[0], b=floats(8)).h for f in (raw.BlockLSTM, raw.BlockLSTMV2)], floats(3, 3, 4), floats(3, 2)),
     "fake quantization": (
         lambda x: [
             tf.quantization.fake_quant_with_min_max_args(x, -1.1, 2.0, 5),

@@ -93,14 +93,19 @@ fn block_handle(bytes: &mut Bytes) -> Option<(u64, u64)> {
     Some((decode_varint(bytes).ok()?, decode_varint(bytes).ok()?))
 }
 
-/// A block is its entries, their restart points, the number of those, a compression byte of 0 and a checksum.
+/// A block is its entries, their restart points, the number of those, a byte for its compression and a checksum.
 fn read_block(file: &Bytes, (offset, size): (u64, u64)) -> Option<Vec<(Vec<u8>, Bytes)>> {
     let block = section(file, offset, size.checked_add(5)?)?;
     let (checked, stored) = block.split_last_chunk()?;
     (checksum(checked) == u32::from_le_bytes(*stored)).then_some(())?;
-    let (contents, restarts) = checked.strip_suffix(&[0])?.split_last_chunk()?;
+    let contents = match checked.split_last()? {
+        (0, plain) => block.slice_ref(plain),
+        (1, compressed) => unsnap(compressed)?.into(),
+        _ => return None,
+    };
+    let (entries, restarts) = contents.split_last_chunk()?;
     let restarts = (u32::from_le_bytes(*restarts) as usize).checked_mul(4)?;
-    let mut rest = block.slice(..contents.len().checked_sub(restarts)?);
+    let mut rest = contents.slice(..entries.len().checked_sub(restarts)?);
 
     let (mut entries, mut key) = (Vec::new(), Vec::new());
     while !rest.is_empty() {
@@ -113,6 +118,29 @@ fn read_block(file: &Bytes, (offset, size): (u64, u64)) -> Option<Vec<(Vec<u8>, 
         entries.push((key.clone(), rest.split_to(value)));
     }
     Some(entries)
+}
+
+/// Early TF1 releases compressed the index with Snappy: a length, and then literals and copies of earlier output.
+fn unsnap(mut input: &[u8]) -> Option<Vec<u8>> {
+    fn number(input: &mut &[u8], size: usize) -> Option<usize> {
+        Some(input.split_off(..size)?.iter().rev().fold(0, |number, &byte| number << 8 | usize::from(byte)))
+    }
+    let (size, mut output) = (decode_varint(&mut input).ok()?, Vec::new());
+    while let Some(tag) = number(&mut input, 1) {
+        let (len, distance) = match (tag & 3, tag >> 2) {
+            (0, short) => {
+                let len = if short < 60 { short } else { number(&mut input, short - 59)? };
+                output.extend(input.split_off(..=len)?);
+                continue;
+            }
+            (1, bits) => (4 + (bits & 7), bits >> 3 << 8 | number(&mut input, 1)?),
+            (kind, short) => (1 + short, number(&mut input, 2 * (kind - 1))?),
+        };
+        for _ in 0..len {
+            output.push(*output.get(output.len().checked_sub(distance)?)?);
+        }
+    }
+    (output.len() as u64 == size).then_some(output)
 }
 
 /// The key of one part of a partitioned variable. `slice` is the whole shape and then, for each axis, `start,length`
@@ -134,4 +162,15 @@ fn partition_key(name: &[u8], slice: &[u8]) -> Option<Vec<u8>> {
         }
     }
     Some(key)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn snappy_copies_may_overlap_their_own_output_but_not_reach_before_it() {
+        assert_eq!(unsnap(b"\x0a\x04ab\x05\x02\x0a\x01\x00").unwrap(), b"abababaaaa");
+        assert_eq!(unsnap(b"\x06\x04ab\x01\x03"), None);
+    }
 }

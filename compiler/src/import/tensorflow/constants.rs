@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use half::{bf16, f16};
 
-use super::proto::{Shape, TensorProto, data_type_name};
+use super::proto::{FLOAT, Shape, TensorProto, data_type_name};
 use crate::{
     Result,
     error::{ensure, error, refuse},
@@ -32,6 +32,8 @@ pub(super) fn exact_dtype(number: i32) -> Result<DType> {
 pub(super) fn dtype(number: i32) -> Result<DType> {
     match data_type_name(number) {
         "HALF" | "BFLOAT16" | "DOUBLE" => Ok(DType::F32),
+        "QUINT8" => Ok(DType::U8),
+        "QINT8" => Ok(DType::I8),
         _ => exact_dtype(number),
     }
 }
@@ -53,7 +55,7 @@ pub(super) fn from_content(number: i32, dims: &[usize], bytes: Bytes) -> Result<
         "BFLOAT16" => widened(&bytes, |bits| bf16::from_le_bytes(bits).into()),
         "DOUBLE" => widened(&bytes, |bits| f64::from_le_bytes(bits) as f32),
         "BOOL" => bytes.iter().map(|&byte| u8::from(byte != 0)).collect(),
-        "COMPLEX64" => return from_content(1, &with_parts(dims), bytes),
+        "COMPLEX64" => return from_content(FLOAT, &with_parts(dims), bytes),
         _ => bytes,
     };
     Tensor::from_bytes(dtype(number)?, dims, bytes)
@@ -71,7 +73,7 @@ pub(super) fn from_proto(tensor: &TensorProto) -> Result<Tensor> {
         "BFLOAT16" => repeated(&dims, 1, halves.map(|bits| bf16::from_bits(bits).to_f32())),
         "DOUBLE" => repeated(&dims, 1, tensor.doubles.iter().map(|&value| value as f32)),
         "COMPLEX64" => repeated(&with_parts(&dims), 2, tensor.complexes.iter().copied()),
-        _ => match exact_dtype(tensor.dtype)? {
+        _ => match dtype(tensor.dtype)? {
             DType::Bool => Ok(repeated(&dims, 1, tensor.bools.iter().copied().map(u8::from))?.viewed_as(DType::Bool)),
             DType::I8 => repeated(&dims, 1, ints.map(|value| value as i8)),
             DType::U8 => repeated(&dims, 1, ints.map(|value| value as u8)),

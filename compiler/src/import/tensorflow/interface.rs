@@ -29,7 +29,7 @@ pub(super) struct Interface {
 pub(super) struct Edge {
     pub name: String,
     pub port: Port,
-    /// A `DataType`, or zero if the graph doesn't say.
+    /// A `DataType`. Ops that don't record one give floats.
     pub dtype: i32,
     pub shape: Option<Vec<DeclaredDim>>,
 }
@@ -114,7 +114,7 @@ impl Edge {
         let stated = stated.filter(|shape| !shape.dims.is_empty() || program.producer >= SCALAR_PLACEHOLDERS);
         let shape = declared(stated.as_ref()).or(declared(recorded.get(port.index)));
         let dtype = ["DstT", "out_type", "dtype", "T"].iter().find_map(|name| node.attribute(name).ok()??.dtype);
-        Ok(Self { name: name.into(), port, dtype: dtype.unwrap_or_default(), shape })
+        Ok(Self { name: name.into(), port, dtype: dtype.unwrap_or(proto::FLOAT), shape })
     }
 }
 

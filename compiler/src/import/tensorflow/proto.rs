@@ -307,6 +307,8 @@ pub(super) const DATA_TYPES: [&str; 31] = [
     "UINT4",
 ];
 
+pub(super) const FLOAT: i32 = 1;
+
 pub(super) fn data_type_name(number: i32) -> &'static str {
     usize::try_from(number % 100).ok().and_then(|number| DATA_TYPES.get(number)).unwrap_or(&"INVALID")
 }

@@ -264,8 +264,9 @@ fn repeat(importer: &mut Importer, b: &mut Builder, n: &Call) -> Result<Vec<Datu
         let (inner, results) = state.trace(importer, b, &body)?;
         let results = pick(&results, true);
         if !state.widen(b, &inner, &results)? {
-            let passed_on = &inner.inputs()[values(&results).count()..];
-            let outputs = values(&results).chain(passed_on.iter().copied()).collect_vec();
+            let present = iter::zip(results, &state.carried).filter(|(_, datum)| datum.cause().is_none());
+            let mut outputs = values(&present.map(|(result, _)| result).collect_vec()).collect_vec();
+            outputs.extend(&inner.inputs()[outputs.len()..]);
             break Arc::new(inner.finish(&outputs));
         }
         importer.failures.fatal.truncate(fatal);

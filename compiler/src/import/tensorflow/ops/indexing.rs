@@ -1,6 +1,7 @@
 //! Ops that pick or place elements by their indices.
 
 use itertools::Itertools;
+use rustc_hash::FxHashSet;
 
 use super::{
     super::call::{Call, count, last_axis},
@@ -55,6 +56,14 @@ pub(super) const RULES: Rules = &[
         One(|b, n| {
             check_main_diagonal(b, n, 2)?;
             set_diagonal(b, n.input(0)?, n.input(1)?)
+        }),
+    ),
+    (
+        "ListDiff",
+        Many(|b, n| {
+            let (x, dropped) = (n.input(0)?, FxHashSet::from_iter(n.ints(b, 1)?));
+            let kept = b.indices(n.ints(b, 0)?.iter().positions(|int| !dropped.contains(int)));
+            Ok(vec![b.gather(x, kept, 0)?, b.cast(kept, n.dtype_or("out_idx", DType::I32)?)?])
         }),
     ),
 ];

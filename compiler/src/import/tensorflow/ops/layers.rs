@@ -12,9 +12,13 @@ use crate::{
         self, math,
         window::{self, Sliding},
     },
-    ir::{Activation, Binary, Builder, Dim, Dims, Int, Op, Pool, Reduce, Shape, Tensor, Unary, Value, Window},
+    ir::{
+        Activation, Binary, Builder, Compare, DType, Dim, Dims, Int, Op, Pool, Reduce, Shape, Tensor, Unary, Value,
+        Window,
+    },
 };
 
+const MAX_LSTM_STEPS: usize = 4096;
 const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
 const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
 
@@ -43,7 +47,8 @@ pub(super) const RULES: Rules = &[
     ("AvgPool AvgPool3D", One(|b, n| channels_last(b, n, 0, |b, n, x| pool(b, n, x, Pool::Average)))),
     ("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", One(|b, n| channels_last(b, n, 0, batch_norm))),
     ("LRN", One(local_response_norm)),
-    ("LSTMBlockCell", Many(lstm_cell)),
+    ("LSTMBlockCell", Many(|b, n| lstm_cell(b, n, n.first()?))),
+    ("BlockLSTM BlockLSTMV2", Many(lstm_sequence)),
 ];
 
 fn is_channels_first(n: &Call) -> Result<bool> {
@@ -201,10 +206,29 @@ fn local_response_norm(b: &mut Builder, n: &Call) -> Result<Value> {
     b.mul(x, factor)
 }
 
-/// The gates stand in the order input, candidate, forget, output.
-fn lstm_cell(b: &mut Builder, n: &Call) -> Result<Vec<Value>> {
-    let [x, cell, hidden, weights, input_peep, forget_peep, output_peep, bias] = n.first()?;
-    let (width, peeps, clip) = (lower::size(b, cell, 1)?, n.flag("use_peephole")?, n.float_or("cell_clip", 3.0)?);
+/// Takes every step, and then zeroes the results of those past the sequence's length.
+fn lstm_sequence(b: &mut Builder, n: &Call) -> Result<Vec<Value>> {
+    let [length, mut operands @ ..] = n.first::<9>()?;
+    let (sequence, mut outputs) = (operands[0], vec![Vec::new(); 7]);
+    let steps = lower::size(b, sequence, 0)?;
+    ensure!((1..=MAX_LSTM_STEPS).contains(&steps), UnsupportedOps, "{steps} steps, and the limit is {MAX_LSTM_STEPS}");
+    for step in 0..steps {
+        operands[0] = b.slice(sequence, 0, step, 1).and_then(|x| b.squeeze(x, &[0]))?;
+        let results = lstm_cell(b, n, operands)?;
+        (operands[1], operands[2]) = (results[1], results[6]);
+        outputs.iter_mut().zip(results).for_each(|(output, result)| output.push(result));
+    }
+    let (places, length) = (b.indices(0..steps), b.cast(length, DType::I32)?);
+    let is_real = b.compare(Compare::Less, places, length).and_then(|flags| lower::along(b, flags, 0, 3))?;
+    outputs.iter().map(|parts| b.stack(parts, 0).and_then(|all| b.select(is_real, all, 0.0))).collect()
+}
+
+/// The gates stand in the order input, candidate, forget, output. Version 2 swaps the middle two.
+fn lstm_cell(b: &mut Builder, n: &Call, operands: [Value; 8]) -> Result<Vec<Value>> {
+    let ([x, cell, hidden, weights, input_peep, forget_peep, output_peep, bias], is_v2) =
+        (operands, n.op().ends_with("V2"));
+    let (width, peeps, clip) =
+        (lower::size(b, cell, 1)?, n.flag("use_peephole")?, n.float_or("cell_clip", if is_v2 { 0.0 } else { 3.0 })?);
     let joined = b.concat(&[x, hidden], 1)?;
     let gates = b.matmul(joined, weights)?;
     let gates = b.add(gates, bias)?;
@@ -214,7 +238,11 @@ fn lstm_cell(b: &mut Builder, n: &Call) -> Result<Vec<Value>> {
         let sum = if peeps { b.mul(cell, peep).and_then(|seen| b.add(sum, seen))? } else { sum };
         b.unary(Unary::Sigmoid, sum)
     };
-    let forget = b.add(forget, f64::from(n.float_or("forget_bias", 1.0)?))?;
+    let (candidate, forget) = if is_v2 {
+        (forget, candidate)
+    } else {
+        (candidate, b.add(forget, f64::from(n.float_or("forget_bias", 1.0)?))?)
+    };
     let (input, forget) = (gate(b, input, cell, input_peep)?, gate(b, forget, cell, forget_peep)?);
     let candidate = b.unary(Unary::Tanh, candidate)?;
     let (added, kept) = (b.mul(candidate, input)?, b.mul(cell, forget)?);

@@ -4,6 +4,7 @@ mod array;
 mod audio;
 mod complex;
 mod control;
+mod detection;
 mod fourier;
 mod image;
 mod indexing;
@@ -43,10 +44,11 @@ enum Rule {
 /// Op names, separated by spaces, and their rule.
 type Rules = &'static [(&'static str, Rule)];
 
-const FAMILIES: [(&str, Rules); 14] = [
+const FAMILIES: [(&str, Rules); 15] = [
     ("Arithmetic", math::RULES),
     ("Layers", layers::RULES),
     ("Images", image::RULES),
+    ("Detection", detection::RULES),
     ("Shapes and arrays", array::RULES),
     ("Slices", slicing::RULES),
     ("Indexing", indexing::RULES),
@@ -125,7 +127,9 @@ pub(super) fn output_position(op: &str, output: &str) -> Option<usize> {
         "TopK" | "TopKV2" => "values indices",
         "NonMaxSuppressionV4" => "selected_indices valid_outputs",
         "NonMaxSuppressionV5" => "selected_indices selected_scores valid_outputs",
-        "LSTMBlockCell" => "i cs f o ci co h",
+        "CombinedNonMaxSuppression" => "nmsed_boxes nmsed_scores nmsed_classes valid_detections",
+        "ListDiff" => "out idx",
+        "LSTMBlockCell" | "BlockLSTM" | "BlockLSTMV2" => "i cs f o ci co h",
         "Switch" | "RefSwitch" => "output_false output_true",
         "Merge" | "RefMerge" => "output value_index",
         "TensorArrayV3" => "handle flow",

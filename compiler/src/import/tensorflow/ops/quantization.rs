@@ -9,9 +9,9 @@ use super::{
 };
 use crate::{
     Result,
-    error::ensure,
-    import::lower::axis,
-    ir::{Builder, Granularity, Op, Quant, Rounding, Value},
+    error::{ensure, refuse},
+    import::lower::{axis, math::affine},
+    ir::{Builder, DType, Granularity, Op, Quant, Rounding, Value},
 };
 
 pub(super) const RULES: Rules = &[
@@ -25,6 +25,7 @@ pub(super) const RULES: Rules = &[
         One(|b, n| fake_quant(b, n, &ranges(b, n)?, Granularity::Axis(last_axis(b, n.input(0)?)?))),
     ),
     ("QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAndDequantizeV4", One(round_trip)),
+    ("Dequantize", One(dequantize)),
 ];
 
 fn ranges(b: &Builder, n: &Call) -> Result<Vec<(f32, f32)>> {
@@ -68,4 +69,20 @@ fn round_trip(b: &mut Builder, n: &Call) -> Result<Value> {
     let rounding = if n.text_or("round_mode", "")? == "HALF_UP" { Rounding::Up } else { Rounding::ToEven };
     let quant = Arc::new(Quant { zero_points: vec![0; scales.len()], scales, granularity });
     b.op(Op::FakeQuant { quant, min, max, rounding }, &[x])
+}
+
+/// TF1's graph tools store weights this way, to shrink a file.
+fn dequantize(b: &mut Builder, n: &Call) -> Result<Value> {
+    let (x, low, high, narrow) = (n.input(0)?, n.float(b, 1)?, n.float(b, 2)?, f64::from(n.flag("narrow_range")?));
+    ensure!(n.int_or("axis", -1)? == -1, UnsupportedOps, "a range per channel");
+    let (first, step) = (if b.dtype(x) == DType::I8 { -128.0 } else { 0.0 }, (high - low) / 255.0);
+    let (scale, shift) = match &*n.text_or("mode", "MIN_COMBINED")? {
+        "MIN_FIRST" if step != 0.0 => (step, ((low / step).round() - first) * step),
+        "MIN_COMBINED" | "MIN_FIRST" => (step, low - first * step),
+        "SCALED" if first == 0.0 => (high / 255.0, 0.0),
+        "SCALED" => ((low / (first + narrow)).max(high / 127.0), 0.0),
+        other => refuse!(UnsupportedOps, "mode {other:?}"),
+    };
+    let x = b.cast(x, DType::F32)?;
+    affine(b, x, scale, shift)
 }

@@ -23,6 +23,13 @@ pub(super) const RULES: Rules = &[
     ("Slice", One(slice)),
     ("StridedSlice", One(|b, n| strided(b, n, n.input(0)?))),
     ("TensorStridedSliceUpdate", One(|b, n| update(b, n, n.input(0)?))),
+    (
+        "XlaDynamicUpdateSlice",
+        One(|b, n| {
+            let [x, update, starts] = n.first()?;
+            b.cast(starts, DType::I32).and_then(|starts| b.op(Op::DynamicUpdateSlice, &[x, update, starts]))
+        }),
+    ),
 ];
 
 fn slice(b: &mut Builder, n: &Call) -> Result<Value> {
