@@ -28,7 +28,7 @@ KERAS = {
     "convolutional lstm": (floats(2, 3, 5, 5, 2), lambda: layers.ConvLSTM2D(3, 3, padding="same")),
     "one dimension": (SEQUENCE, lambda: chain(layers.Conv1D(4, 3, padding="causal", dilation_rate=2), layers.SeparableConv1D(3, 2), layers.Conv1DTranspose(2, 3, 2), layers.MaxPooling1D(), layers.UpSampling1D(), layers.TimeDistributed(layers.Dense(2)))),
     "two dimensions": (IMAGE, lambda: chain(layers.Rescaling(0.5, 1), layers.SeparableConv2D(4, 3, dilation_rate=2, padding="same"), layers.PReLU(), layers.GroupNormalization(2), layers.Conv2DTranspose(4, 3, 2, "same"), layers.Conv2D(4, 3, groups=2), layers.Cropping2D(1), layers.UpSampling2D(), layers.Resizing(5, 7), layers.Dropout(0.5), layers.Flatten())),
-    "three dimensions": (floats(2, 4, 4, 4, 2), lambda: chain(layers.Conv3D(3, 2, padding="same"), layers.BatchNormalization(), layers.AveragePooling3D(), layers.UpSampling3D(), layers.GlobalMaxPooling3D())),
+    "three dimensions": (floats(2, 4, 4, 4, 2), lambda: chain(layers.Conv3D(3, 2, padding="same"), layers.BatchNormalization(), layers.AveragePooling3D(2), layers.UpSampling3D(), layers.GlobalMaxPooling3D())),
     "attention": (SEQUENCE, lambda: lambda x: layers.LayerNormalization()(layers.MultiHeadAttention(2, 3)(x, x, use_causal_mask=True) + layers.AdditiveAttention()([x, x]) + layers.GroupQueryAttention(2, 4, 2)(x, x))),
     "mel spectrogram": (floats(2, 600), lambda: layers.MelSpectrogram(128, 64, num_mel_bins=8)),
 }  # fmt: skip

@@ -67,7 +67,7 @@ CASES = {
     "buckets": (lambda x: [raw.Bucketize(input=x, boundaries=[-1, 0, 1]), tf.searchsorted(tf.sort(x), x, "right"), tf.searchsorted(tf.sort(x), x)], X.round()),
     "matmul": (lambda x, y: [x @ tf.transpose(y), tf.matmul(y, y, True), tf.matmul(x, x, adjoint_b=True), tf.tensordot(x, y, 2)], X, Y),
     "einsum": (
-        lambda x, y: [tf.einsum(e, x, y) for e in ("abc,bc->a", "abc,dc->dba", "...c,dc->...d", "abc,de->ea", "...c,...c", "abc,bc->cab")]
+        lambda x, y: [tf.einsum(e, x, y) for e in ("abc,bc->a", "abc,dc->dba", "...c,dc->...d", "abc,de->ea", "...c,...c->...", "abc,bc->cab")]
         + [tf.einsum("ii->i", y[:, :3]), tf.einsum("abc->ca", x), tf.einsum("...ij,...kj->...ik", x[:, None], x[None])],
         X, Y,
     ),
