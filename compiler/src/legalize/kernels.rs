@@ -28,6 +28,7 @@ pub(crate) fn has_kernel(graph: &Graph, node: &Node, runtime: Option<RuntimeVers
 fn takes_shapes(graph: &Graph, node: &Node) -> bool {
     let rank = || graph.rank(node.outputs[0]);
     match &node.op {
+        Op::TransposeConv { .. } if !graph.shape(node.outputs[0]).is_fixed() => false,
         Op::Pool { window, .. } if window.dilations != [1, 1] => false,
         Op::Conv { .. } | Op::DepthwiseConv { .. } | Op::TransposeConv { .. } | Op::Conv3d { .. } | Op::Pool { .. } => {
             padding_of(graph, node).is_some()

@@ -2,13 +2,13 @@
 
 use itertools::Itertools;
 
-use super::{Target, redo, retype::in_float, with_first};
+use super::{Target, applied, redo, retype::in_float, with_first};
 use crate::{
     Result,
     error::error,
     ir::{
-        Activation, Builder, DType, Dim, Element, Granularity, Node, Op, Pool, Quant, Rewrite, Span, Tensor, Unary,
-        Value, Window, replace,
+        Activation, Binary, Builder, DType, Dim, Element, Granularity, Node, Op, Pool, Quant, Rewrite, Span, Tensor, Unary,
+        Value, Window, product, replace,
     },
     tflite::{Builtin, padding_of, version_of},
 };
@@ -42,6 +42,7 @@ pub(super) fn legalize(b: &mut Builder, node: &Node, target: Target) -> Rewrite 
             }
             ungrouped(b, node, Op::Conv { window, groups: 1, activation }, groups)?
         }
+        Op::TransposeConv { .. } if !b.shape(x).is_fixed() => spread_conv(b, node)?,
         Op::TransposeConv { .. } if !pads_itself(b) => cropped_transpose_conv(b, node)?,
         Op::TransposeConv { activation, .. }
             if activation != Activation::None && !target.has(Builtin::TransposeConv, 4) =>
@@ -127,10 +128,30 @@ fn cropped_transpose_conv(b: &mut Builder, node: &Node) -> Result<Value> {
     let x = b.pad(node.inputs[0], &[[0, 0], [0, below], [0, right], [0, 0]], None)?;
     let op = Op::TransposeConv { strides, offset: [0, 0], size: full, activation };
     let result = redo(b, node, op, &with_first(node, x))?;
-    b.op(
-        Op::Slice(vec![Span::Whole, Span::run(offset[0], size[0]), Span::run(offset[1], size[1]), Span::Whole]),
-        &[result],
-    )
+    crop(b, result, offset, size)
+}
+
+/// `TRANSPOSE_CONV` is told its batch. A convolution of the pixels, a stride apart, with the kernel turned round is not.
+fn spread_conv(b: &mut Builder, node: &Node) -> Result<Value> {
+    let Op::TransposeConv { strides, offset, size, activation } = node.op else { return Ok(node.outputs[0]) };
+    let (image, kernel) = (fixed_image(b, node)?, b.shape(node.inputs[1]).nominal());
+    let (mut x, mut weights, mut shape) = (node.inputs[0], node.inputs[1], b.shape(node.inputs[0]).clone());
+    for axis in [2, 1] {
+        let stride = strides[axis - 1];
+        x = b.reshape(x, &[Dim::Unknown, Dim::ONE, product(&shape[axis + 1..])])?;
+        x = b.pad(x, &[[0, 0], [0, stride - 1], [0, 0]], None)?;
+        shape = shape.with(axis, shape[axis].times(Dim::Fixed(stride)));
+        weights = applied(b, Op::Reverse { axis }, weights, b.ty(weights).clone())?;
+    }
+    let padding = [0, 1].map(|at| [kernel[at + 1] - 1, (offset[at] + size[at]).saturating_sub(image[at] * strides[at])]);
+    let mut operands = with_first(node, b.reshape(x, &shape)?);
+    operands[1] = weights;
+    let result = redo(b, node, Op::Conv { window: Window { padding, ..Window::default() }, groups: 1, activation }, &operands)?;
+    crop(b, result, offset, size)
+}
+
+fn crop(b: &mut Builder, image: Value, offset: [usize; 2], size: [usize; 2]) -> Result<Value> {
+    b.op(Op::Slice(vec![Span::Whole, Span::run(offset[0], size[0]), Span::run(offset[1], size[1]), Span::Whole]), &[image])
 }
 
 /// Old runtimes take float activations with a scale per channel in a convolution, but not in a fully connected layer.
@@ -218,7 +239,7 @@ fn average_pool(
         return activate(b, mean, activation);
     }
     let factors = b.constant(factors);
-    b.op(Op::Binary(crate::ir::Binary::Mul, activation), &[mean, factors])
+    b.op(Op::Binary(Binary::Mul, activation), &[mean, factors])
 }
 
 fn fixed_image(b: &Builder, node: &Node) -> Result<[usize; 2]> {

@@ -10,6 +10,8 @@ mod layers;
 mod movement;
 mod ranks;
 mod retype;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
@@ -20,7 +22,8 @@ use crate::{
     Device, Result,
     error::refuse,
     import::Unsupported,
-    ir::{Builder, Graph, Module, Node, Op, Rewrite, Value},
+    interpret,
+    ir::{Builder, Graph, Module, Node, Op, Rewrite, Type, Value},
     request::{Mode, RuntimeVersion},
     tflite::{self, Builtin, oldest_runtime, operator_name},
 };
@@ -157,6 +160,13 @@ fn redo(b: &mut Builder, node: &Node, op: Op, inputs: &[Value]) -> Result<Value>
         element if element.quant.is_some() => b.op_as(op, inputs, element),
         _ => b.op(op, inputs),
     }
+}
+
+/// An op of one operand. Weights stay constants, however large they are and whether or not they are quantized.
+fn applied(b: &mut Builder, op: Op, x: Value, result: Type) -> Result<Value> {
+    let Some(data) = b.as_constant(x) else { return b.op(op, &[x]) };
+    let mut results = interpret::evaluate(&op, &[data], &[b.ty(x)], &[&result])?;
+    b.op_as(Op::Constant(results.remove(0)), &[], result.element)
 }
 
 /// The node's operands, with another first one.

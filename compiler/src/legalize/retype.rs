@@ -1,12 +1,12 @@
 //! The last resort for a type that a kernel lacks: compute in a wider one.
 
 use super::{
-    Target, has_kernel,
+    Target, applied, has_kernel,
     kernels::{data_operand, takes_types},
 };
 use crate::{
     Result,
-    ir::{Binary, Builder, DType, Element, Node, Op, Rewrite, Value, Values},
+    ir::{Binary, Builder, DType, Element, Node, Op, Rewrite, Type, Value, Values},
 };
 
 pub(super) fn legalize(b: &mut Builder, node: &Node, target: Target) -> Rewrite {
@@ -31,7 +31,10 @@ pub(super) fn legalize(b: &mut Builder, node: &Node, target: Target) -> Rewrite 
 
 /// Dequantizes the operands, and quantizes the results.
 pub(super) fn in_float(b: &mut Builder, node: &Node) -> Rewrite {
-    let real = |&x: &Value| if b.ty(x).quant().is_some() { dequantize(b, x) } else { Ok(x) };
+    let real = |&x: &Value| match b.ty(x).quant() {
+        Some(_) => applied(b, Op::Dequantize, x, Type::new(DType::F32, b.shape(x).clone())),
+        None => Ok(x),
+    };
     let inputs: Values = node.inputs.iter().map(real).collect::<Result<_>>()?;
     let results = b.op_many(node.op.clone(), &inputs)?;
     let restored = results.into_iter().zip(&node.outputs).map(|(real, &old)| match b.ty(old).element.clone() {
@@ -39,14 +42,6 @@ pub(super) fn in_float(b: &mut Builder, node: &Node) -> Rewrite {
         _ => Ok(real),
     });
     restored.collect::<Result<_>>().map(Some)
-}
-
-/// Constants are converted here, since the runtime has no kernel for an int32 bias.
-fn dequantize(b: &mut Builder, x: Value) -> Result<Value> {
-    let (Some(data), ty) = (b.as_constant(x), b.ty(x)) else { return b.op(Op::Dequantize, &[x]) };
-    let real = crate::ir::Type::new(DType::F32, ty.shape.clone());
-    let mut results = crate::interpret::evaluate(&Op::Dequantize, &[data], &[ty], &[&real])?;
-    Ok(b.constant(results.remove(0)))
 }
 
 /// Casting back wraps, as the narrow arithmetic would have.
