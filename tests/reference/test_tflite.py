@@ -105,6 +105,9 @@ def test_compact_weights_stay_compact(kiln, rng, tmp_path, storage):
     artifact = kiln.compile(source)
     artifact.assert_gives(feed, runner(source)(**feed), 0.02 if storage == "dynamic" else 1e-4)
     assert artifact.path.stat().st_size <= 1.05 * source.stat().st_size
+    names = [tensor.name for tensor in unpacked(artifact.path).subgraphs[0].tensors]
+    assert all(names)
+    assert len(set(names)) == len(names)
 
 
 @pytest.mark.parametrize("dtype", [tf.int8, tf.uint8, tf.int16])

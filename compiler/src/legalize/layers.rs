@@ -7,8 +7,8 @@ use crate::{
     Result,
     error::error,
     ir::{
-        Activation, Binary, Builder, DType, Dim, Element, Granularity, Node, Op, Pool, Quant, Rewrite, Span, Tensor, Unary,
-        Value, Window, product, replace,
+        Activation, Binary, Builder, DType, Dim, Element, Granularity, Node, Op, Pool, Quant, Rewrite, Span, Tensor,
+        Unary, Value, Window, product, replace,
     },
     tflite::{Builtin, padding_of, version_of},
 };
@@ -143,15 +143,20 @@ fn spread_conv(b: &mut Builder, node: &Node) -> Result<Value> {
         shape = shape.with(axis, shape[axis].times(Dim::Fixed(stride)));
         weights = applied(b, Op::Reverse { axis }, weights, b.ty(weights).clone())?;
     }
-    let padding = [0, 1].map(|at| [kernel[at + 1] - 1, (offset[at] + size[at]).saturating_sub(image[at] * strides[at])]);
+    let padding =
+        [0, 1].map(|at| [kernel[at + 1] - 1, (offset[at] + size[at]).saturating_sub(image[at] * strides[at])]);
     let mut operands = with_first(node, b.reshape(x, &shape)?);
     operands[1] = weights;
-    let result = redo(b, node, Op::Conv { window: Window { padding, ..Window::default() }, groups: 1, activation }, &operands)?;
+    let result =
+        redo(b, node, Op::Conv { window: Window { padding, ..Window::default() }, groups: 1, activation }, &operands)?;
     crop(b, result, offset, size)
 }
 
 fn crop(b: &mut Builder, image: Value, offset: [usize; 2], size: [usize; 2]) -> Result<Value> {
-    b.op(Op::Slice(vec![Span::Whole, Span::run(offset[0], size[0]), Span::run(offset[1], size[1]), Span::Whole]), &[image])
+    b.op(
+        Op::Slice(vec![Span::Whole, Span::run(offset[0], size[0]), Span::run(offset[1], size[1]), Span::Whole]),
+        &[image],
+    )
 }
 
 /// Old runtimes take float activations with a scale per channel in a convolution, but not in a fully connected layer.

@@ -8,7 +8,8 @@ use crate::{
 };
 
 fn module(inputs: &str, statements: &str) -> Module {
-    text::parse(&format!("kir 1\nsignature serving_default({inputs}) {{\n{}\n}}", statements.replace("; ", "\n"))).unwrap()
+    text::parse(&format!("kir 1\nsignature serving_default({inputs}) {{\n{}\n}}", statements.replace("; ", "\n")))
+        .unwrap()
 }
 
 fn on(runtime: &str) -> Target {
@@ -66,7 +67,6 @@ fn every_graph_keeps_its_results_when_it_is_legalized_written_and_read_back() {
                 legal.verify()?;
                 assert_eq!(legalize_for(legal.clone(), on(runtime))?, legal, "not idempotent: {statements}");
                 let bytes = tflite::serialize(&legal, None)?.to_bytes();
-                dump(runtime, statements, &bytes, &source, &samples, &expected); // DUMP
                 run(&read_back(bytes, &source)?, &samples)
             });
             match results {
@@ -128,9 +128,3 @@ fn a_resizable_batch_stays_resizable() {
     let graph = &read_back(bytes, &source).unwrap().signatures[0].graph;
     assert_eq!(graph.shape(graph.outputs()[0])[0], Dim::Batch(1));
 }
-fn dump(runtime: &str, statements: &str, bytes: &[u8], source: &Module, samples: &[Tensor], expected: &[Tensor]) { // DUMP
-    let s = &source.signatures[0]; // DUMP
-    let side = |names: &[String], ts: &[Tensor]| names.iter().zip(ts).map(|(n, t)| (n.clone(), t.dtype().name(), t.dims().to_vec(), hex::encode(t.bytes()))).collect::<Vec<_>>(); // DUMP
-    let mut f = std::fs::OpenOptions::new().append(true).create(true).open("/tmp/lrt/dump.jsonl").unwrap(); // DUMP
-    std::io::Write::write_all(&mut f, format!("{}\n", serde_json::json!([runtime, statements, hex::encode(bytes), side(&s.inputs, samples), side(&s.outputs, expected)])).as_bytes()).unwrap(); // DUMP
-} // DUMP

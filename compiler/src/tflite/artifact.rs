@@ -24,7 +24,12 @@ pub(crate) struct Artifact {
 }
 
 impl Artifact {
-    pub(super) fn new(pieces: Vec<Bytes>, min_runtime: RuntimeVersion, tensors: usize, appended: &[(String, Bytes)]) -> Result<Self> {
+    pub(super) fn new(
+        pieces: Vec<Bytes>,
+        min_runtime: RuntimeVersion,
+        tensors: usize,
+        appended: &[(String, Bytes)],
+    ) -> Result<Self> {
         let mut artifact = Self { pieces, min_runtime, tensors };
         let size = artifact.size();
         ensure!(

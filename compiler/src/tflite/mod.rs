@@ -4,6 +4,7 @@ mod artifact;
 mod buffers;
 mod builtin;
 mod model;
+mod names;
 mod operator;
 mod options;
 pub(crate) mod schema;

@@ -1,11 +1,12 @@
 //! Writes a whole module: its subgraphs, signatures, variables and metadata.
 
 use bytes::Bytes;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::{
     Artifact, Builtin,
     buffers::{ALIGNMENT, Buffers},
+    names::Names,
     oldest_runtime,
     options::int32,
     schema::{self, metadata, model, operator_code, signature, tensor_map},
@@ -26,6 +27,7 @@ const FIRST_RUNTIME: RuntimeVersion = RuntimeVersion { major: 1, minor: 5 };
 pub(super) struct Writer {
     pub tables: Tables,
     pub buffers: Buffers,
+    pub names: Names,
     /// The runtime tells variables apart by name, so these are unique.
     pub variable_names: Vec<String>,
     codes: Vec<Offset>,
@@ -36,7 +38,11 @@ pub(super) struct Writer {
 ///
 /// `plan` gives TFLite Micro each value's place in the arena, by [`Value::index`] in the first signature's graph.
 pub(crate) fn serialize(module: &Module, plan: Option<&[Option<u32>]>) -> Result<Artifact> {
-    let mut writer = Writer { variable_names: unique_names(&module.variables), ..Writer::default() };
+    let mut writer = Writer {
+        names: Names::reserving(&module.signatures),
+        variable_names: unique_names(&module.variables),
+        ..Writer::default()
+    };
     let mut graphs = module.all_graphs();
     let min_runtime = min_runtime(module, &graphs);
     let initializer = initializer(&module.variables)?;
@@ -144,15 +150,8 @@ fn initializer(variables: &[Variable]) -> Result<Option<Graph>> {
 }
 
 fn unique_names(variables: &[Variable]) -> Vec<String> {
-    let mut taken = FxHashSet::default();
-    let unique = |(index, variable): (usize, &Variable)| {
-        let mut name = variable.name.replace('\0', "");
-        while name.is_empty() || !taken.insert(name.clone()) {
-            name += &format!("_{index}");
-        }
-        name
-    };
-    variables.iter().enumerate().map(unique).collect()
+    let mut names = Names::default();
+    variables.iter().map(|variable| names.unique(&variable.name.replace('\0', ""))).collect()
 }
 
 /// A version, two counts, and an offset for every tensor of every subgraph. -1 leaves a tensor to the runtime.

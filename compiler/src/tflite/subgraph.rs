@@ -37,7 +37,7 @@ pub(super) struct Subgraph<'a> {
 }
 
 impl<'a> Subgraph<'a> {
-    /// A signature names the tensors of its inputs and outputs. Other tensors take their node's name.
+    /// A signature names the tensors of its inputs and outputs. Results take their node's name, and the rest a number.
     pub fn new(
         writer: &'a mut Writer,
         graph: &'a Graph,
@@ -58,17 +58,16 @@ impl<'a> Subgraph<'a> {
         let names: FxHashMap<_, _> = interface.map(|(&value, name)| (value, name.as_str())).collect();
         let storage = storage_of(graph, extras);
         for value in graph.values() {
-            let name = names.get(&value).copied().or(graph.producer(value).map(|node| &*node.name));
+            let name = match (names.get(&value), graph.producer(value)) {
+                (Some(name), _) => this.writer.names.for_interface(name),
+                (_, Some(node)) if !matches!(node.op, Op::Constant(_)) => this.writer.names.unique(&node.name),
+                _ => this.writer.names.unique(""),
+            };
             let ty = graph.ty(value);
             // Kernels count elements in an int32.
             let fits = ty.shape.nominal().iter().product::<usize>() <= i32::MAX as usize;
-            ensure!(
-                fits,
-                UnsupportedOps,
-                "{:?} is {ty}, and a tensor can have 2^31 elements",
-                name.unwrap_or("an input")
-            );
-            let mut fields = vec![(tensor::NAME, name.map(|name| this.writer.tables.text(name)).into())];
+            ensure!(fits, UnsupportedOps, "{name:?} is {ty}, and a tensor can have 2^31 elements");
+            let mut fields = vec![(tensor::NAME, this.writer.tables.text(&name).into())];
             match (graph.as_constant(value), storage.get(&value)) {
                 (Some(data), None) => fields.push(this.buffer(packed(data))),
                 (Some(data), Some(&storage)) => this.add_unpacking(data, storage, int32(value.index())),
@@ -132,8 +131,11 @@ impl<'a> Subgraph<'a> {
     }
 
     fn add_handle(&mut self, id: VariableId) {
-        let fields =
-            [(tensor::SHAPE, self.writer.tables.words(&[]).into()), (tensor::TYPE, Slot::Byte(schema::RESOURCE))];
+        let fields = [
+            (tensor::SHAPE, self.writer.tables.words(&[]).into()),
+            (tensor::TYPE, Slot::Byte(schema::RESOURCE)),
+            self.numbered(),
+        ];
         let handle = self.writer.tables.table(&fields);
         let handle = self.push(handle);
         let name = Field::Text(self.writer.variable_names[id.0].clone());
@@ -208,14 +210,21 @@ impl<'a> Subgraph<'a> {
             (tensor::TYPE, Slot::Byte(private.type_code)),
             (tensor::IS_VARIABLE, Slot::Byte(is_variable.into())),
             (tensor::QUANTIZATION, quant.map(|quant| self.quantization(&quant, &[])).into()),
+            self.numbered(),
         ];
         let tensor = self.writer.tables.table(&fields);
         self.push(tensor)
     }
 
-    fn add_tensor(&mut self, ty: &Type, fields: Vec<(u16, Slot)>) -> i32 {
+    fn add_tensor(&mut self, ty: &Type, mut fields: Vec<(u16, Slot)>) -> i32 {
+        fields.push(self.numbered());
         let tensor = self.describe(ty, fields);
         self.push(tensor)
+    }
+
+    fn numbered(&mut self) -> (u16, Slot) {
+        let name = self.writer.names.unique("");
+        (tensor::NAME, self.writer.tables.text(&name).into())
     }
 
     fn push(&mut self, tensor: Offset) -> i32 {

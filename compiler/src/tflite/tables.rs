@@ -55,9 +55,8 @@ impl From<Option<Offset>> for Slot {
 #[derive(Default)]
 pub(super) struct Tables {
     builder: FlatBufferBuilder<'static>,
-    /// Shapes and names repeat, and are stored once.
+    /// Shapes repeat, and are stored once.
     words: FxHashMap<Vec<i32>, Offset>,
-    texts: FxHashMap<String, Offset>,
     overflowed: bool,
 }
 
@@ -104,12 +103,8 @@ impl Tables {
     }
 
     pub fn text(&mut self, text: &str) -> Offset {
-        if let Some(&known) = self.texts.get(text) {
-            return known;
-        }
         let text = if self.has_room(text.len()) { text } else { "" };
-        let offset = self.builder.create_string(text).as_union_value();
-        *self.texts.entry(text.to_owned()).or_insert(offset)
+        self.builder.create_string(text).as_union_value()
     }
 
     pub fn options(&mut self, options: &Options) -> Option<Offset> {
