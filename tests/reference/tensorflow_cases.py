@@ -53,7 +53,9 @@ def resizable(feed: Feed) -> list[str]:
     return [f"--input={name}={'x'.join(['?', *map(str, x.shape[1:])])}" for name, x in feed.items()]
 
 
-def graph_matches(kiln: Any, folder: Path, make: Callable[..., Any], *calls: tuple[Any, ...], batch: bool = False) -> None:
+def graph_matches(
+    kiln: Any, folder: Path, make: Callable[..., Any], *calls: tuple[Any, ...], batch: bool = False
+) -> None:
     """Each call is a tuple of arguments for `make`."""
     feeds = [{f"x{i}": np.asarray(x) for i, x in enumerate(call)} for call in calls]
     graph, names = save_graph(folder, make, feeds[0], batch)

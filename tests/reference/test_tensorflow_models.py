@@ -24,14 +24,64 @@ def chain(*steps):
 KERAS = {
     "gru": (SEQUENCE, lambda: chain(layers.GRU(5, return_sequences=True), layers.SimpleRNN(3, go_backwards=True))),
     "long lstm": (floats(2, 300, 4), lambda: layers.LSTM(3, return_sequences=True)),
-    "masked bidirectional lstm": (TOKENS, lambda: chain(layers.Embedding(10, 4, mask_zero=True), layers.Bidirectional(layers.LSTM(3, return_sequences=True)), layers.GlobalAveragePooling1D())),
+    "masked bidirectional lstm": (
+        TOKENS,
+        lambda: chain(
+            layers.Embedding(10, 4, mask_zero=True),
+            layers.Bidirectional(layers.LSTM(3, return_sequences=True)),
+            layers.GlobalAveragePooling1D(),
+        ),
+    ),
     "convolutional lstm": (floats(2, 3, 5, 5, 2), lambda: layers.ConvLSTM2D(3, 3, padding="same")),
-    "one dimension": (SEQUENCE, lambda: chain(layers.Conv1D(4, 3, padding="causal", dilation_rate=2), layers.SeparableConv1D(3, 2), layers.Conv1DTranspose(2, 3, 2), layers.MaxPooling1D(), layers.UpSampling1D(), layers.TimeDistributed(layers.Dense(2)))),
-    "two dimensions": (IMAGE, lambda: chain(layers.Rescaling(0.5, 1), layers.SeparableConv2D(4, 3, dilation_rate=2, padding="same"), layers.PReLU(), layers.GroupNormalization(2), layers.Conv2DTranspose(4, 3, 2, "same"), layers.Conv2D(4, 3, groups=2), layers.Cropping2D(1), layers.UpSampling2D(), layers.Resizing(5, 7), layers.Dropout(0.5), layers.Flatten())),
-    "three dimensions": (floats(2, 4, 4, 4, 2), lambda: chain(layers.Conv3D(3, 2, padding="same"), layers.BatchNormalization(), layers.AveragePooling3D(2), layers.UpSampling3D(), layers.GlobalMaxPooling3D())),
-    "attention": (SEQUENCE, lambda: lambda x: layers.LayerNormalization()(layers.MultiHeadAttention(2, 3)(x, x, use_causal_mask=True) + layers.AdditiveAttention()([x, x]) + layers.GroupQueryAttention(2, 4, 2)(x, x))),
+    "one dimension": (
+        SEQUENCE,
+        lambda: chain(
+            layers.Conv1D(4, 3, padding="causal", dilation_rate=2),
+            layers.SeparableConv1D(3, 2),
+            layers.Conv1DTranspose(2, 3, 2),
+            layers.MaxPooling1D(),
+            layers.UpSampling1D(),
+            layers.TimeDistributed(layers.Dense(2)),
+        ),
+    ),
+    "two dimensions": (
+        IMAGE,
+        lambda: chain(
+            layers.Rescaling(0.5, 1),
+            layers.SeparableConv2D(4, 3, dilation_rate=2, padding="same"),
+            layers.PReLU(),
+            layers.GroupNormalization(2),
+            layers.Conv2DTranspose(4, 3, 2, "same"),
+            layers.Conv2D(4, 3, groups=2),
+            layers.Cropping2D(1),
+            layers.UpSampling2D(),
+            layers.Resizing(5, 7),
+            layers.Dropout(0.5),
+            layers.Flatten(),
+        ),
+    ),
+    "three dimensions": (
+        floats(2, 4, 4, 4, 2),
+        lambda: chain(
+            layers.Conv3D(3, 2, padding="same"),
+            layers.BatchNormalization(),
+            layers.AveragePooling3D(2),
+            layers.UpSampling3D(),
+            layers.GlobalMaxPooling3D(),
+        ),
+    ),
+    "attention": (
+        SEQUENCE,
+        lambda: (
+            lambda x: layers.LayerNormalization()(
+                layers.MultiHeadAttention(2, 3)(x, x, use_causal_mask=True)
+                + layers.AdditiveAttention()([x, x])
+                + layers.GroupQueryAttention(2, 4, 2)(x, x)
+            )
+        ),
+    ),
     "mel spectrogram": (floats(2, 600), lambda: layers.MelSpectrogram(128, 64, num_mel_bins=8)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", KERAS)
@@ -67,7 +117,9 @@ def nested_loops(x, n):
 
 
 def loop_in_a_conditional(x, n):
-    return tf.cond(x[0] > 0, lambda: tf.while_loop(lambda i, _: i < n, lambda i, v: (i + 1, v * x), (0, x))[1], lambda: x)
+    return tf.cond(
+        x[0] > 0, lambda: tf.while_loop(lambda i, _: i < n, lambda i, v: (i + 1, v * x), (0, x))[1], lambda: x
+    )
 
 
 def growing_tensor(x, n):
@@ -77,7 +129,9 @@ def growing_tensor(x, n):
 
 def growing_array(x, n):
     array = tf.TensorArray(tf.float32, 0, dynamic_size=True)
-    _, array = tf.while_loop(lambda i, _: i < n, lambda i, a: (i + 1, a.write(i, x * tf.cast(i, tf.float32))), (0, array))
+    _, array = tf.while_loop(
+        lambda i, _: i < n, lambda i, a: (i + 1, a.write(i, x * tf.cast(i, tf.float32))), (0, array)
+    )
     return array.stack(), array.size()
 
 
@@ -93,10 +147,21 @@ def switch(x, n):
 @pytest.mark.parametrize("functional", [True, False], ids=["functional", "tf1"])
 @pytest.mark.parametrize(
     "make",
-    [nested_conditionals, conditionals_in_a_row, nested_loops, loop_in_a_conditional, growing_tensor, growing_array, scans, switch],
-)  # fmt: skip
+    [
+        nested_conditionals,
+        conditionals_in_a_row,
+        nested_loops,
+        loop_in_a_conditional,
+        growing_tensor,
+        growing_array,
+        scans,
+        switch,
+    ],
+)
 def test_control_flow_takes_the_path_that_the_data_decides(kiln, tmp_path, make, functional):
-    calls = [(np.float32(x), np.int32(n)) for x, n in (([1, 2, 3], 3), ([1, -2, 3], 1), ([-1, 2, 3], 5), ([2, 1, 0], 2))]
+    calls = [
+        (np.float32(x), np.int32(n)) for x, n in (([1, 2, 3], 3), ([1, -2, 3], 1), ([-1, 2, 3], 5), ([2, 1, 0], 2))
+    ]
     if not functional:
         v1.disable_control_flow_v2()
     try:
