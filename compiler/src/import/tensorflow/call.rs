@@ -8,7 +8,7 @@ use super::{
     constants,
     datum::Datum,
     graph::{Graph, Node},
-    proto::{AttrList, AttrValue},
+    proto::{self, AttrList, AttrValue},
 };
 use crate::{
     Result,
@@ -175,10 +175,12 @@ impl<'a> Call<'a> {
     }
 
     fn settings_but(&self, read: SmallVec<[&'static str; 8]>) -> impl Iterator<Item = (&'a str, AttrValue)> + use<'a> {
-        let node = self.node;
-        let names = node.attributes.iter().filter_map(|attribute| str::from_utf8(&attribute.name).ok());
-        names.filter(move |name| !name.starts_with(['_', 'T']) && !read.contains(name)).filter_map(|name| {
-            let value = node.attribute(name).ok().flatten().unwrap_or_default();
+        self.node.attributes.iter().filter_map(move |attribute| {
+            let name = str::from_utf8(&attribute.name).unwrap_or("?");
+            if name.starts_with(['_', 'T']) || read.contains(&name) {
+                return None;
+            }
+            let value: AttrValue = proto::decode(&attribute.value, "an attribute").unwrap_or_default();
             let is_type = value.dtype.is_some() || value.list.as_ref().is_some_and(|list| !list.dtypes.is_empty());
             (!is_type).then_some((name, value))
         })

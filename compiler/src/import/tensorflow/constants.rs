@@ -61,26 +61,29 @@ pub(super) fn from_content(number: i32, dims: &[usize], bytes: Bytes) -> Result<
     Tensor::from_bytes(dtype(number)?, dims, bytes)
 }
 
-/// A complex tensor gets a last axis, for its real and imaginary parts.
-pub(super) fn from_proto(tensor: &TensorProto) -> Result<Tensor> {
+/// A complex tensor gets a last axis, for its real and imaginary parts. `total` counts the elements that repetition
+/// has filled in, over all of a model's tensors.
+pub(super) fn from_proto(tensor: &TensorProto, total: &mut usize) -> Result<Tensor> {
     let dims = dims(tensor.shape.as_ref())?;
     if !tensor.content.is_empty() {
         return from_content(tensor.dtype, &dims, tensor.content.clone());
     }
     let (ints, halves) = (tensor.ints.iter().copied(), tensor.halves.iter().map(|&bits| bits as u16));
     match data_type_name(tensor.dtype) {
-        "HALF" => repeated(&dims, 1, halves.map(|bits| f16::from_bits(bits).to_f32())),
-        "BFLOAT16" => repeated(&dims, 1, halves.map(|bits| bf16::from_bits(bits).to_f32())),
-        "DOUBLE" => repeated(&dims, 1, tensor.doubles.iter().map(|&value| value as f32)),
-        "COMPLEX64" => repeated(&with_parts(&dims), 2, tensor.complexes.iter().copied()),
+        "HALF" => repeated(total, &dims, 1, halves.map(|bits| f16::from_bits(bits).to_f32())),
+        "BFLOAT16" => repeated(total, &dims, 1, halves.map(|bits| bf16::from_bits(bits).to_f32())),
+        "DOUBLE" => repeated(total, &dims, 1, tensor.doubles.iter().map(|&value| value as f32)),
+        "COMPLEX64" => repeated(total, &with_parts(&dims), 2, tensor.complexes.iter().copied()),
         _ => match dtype(tensor.dtype)? {
-            DType::Bool => Ok(repeated(&dims, 1, tensor.bools.iter().copied().map(u8::from))?.viewed_as(DType::Bool)),
-            DType::I8 => repeated(&dims, 1, ints.map(|value| value as i8)),
-            DType::U8 => repeated(&dims, 1, ints.map(|value| value as u8)),
-            DType::I16 => repeated(&dims, 1, ints.map(|value| value as i16)),
-            DType::I32 => repeated(&dims, 1, ints),
-            DType::I64 => repeated(&dims, 1, tensor.longs.iter().copied()),
-            _ => repeated(&dims, 1, tensor.floats.iter().copied()),
+            DType::Bool => {
+                Ok(repeated(total, &dims, 1, tensor.bools.iter().copied().map(u8::from))?.viewed_as(DType::Bool))
+            }
+            DType::I8 => repeated(total, &dims, 1, ints.map(|value| value as i8)),
+            DType::U8 => repeated(total, &dims, 1, ints.map(|value| value as u8)),
+            DType::I16 => repeated(total, &dims, 1, ints.map(|value| value as i16)),
+            DType::I32 => repeated(total, &dims, 1, ints),
+            DType::I64 => repeated(total, &dims, 1, tensor.longs.iter().copied()),
+            _ => repeated(total, &dims, 1, tensor.floats.iter().copied()),
         },
     }
 }
@@ -90,15 +93,18 @@ fn with_parts(dims: &[usize]) -> Dims {
 }
 
 /// Fills `dims` with the values, then with copies of the last `period` of them, or with zeros if there are none.
-fn repeated<T: Scalar>(dims: &[usize], period: usize, values: impl Iterator<Item = T>) -> Result<Tensor> {
+fn repeated<T: Scalar>(
+    total: &mut usize,
+    dims: &[usize],
+    period: usize,
+    values: impl Iterator<Item = T>,
+) -> Result<Tensor> {
     let mut values: Vec<T> = values.collect();
     let count = dims.iter().try_fold(1_usize, |count, &dim| count.checked_mul(dim)).unwrap_or(usize::MAX);
     ensure!(values.len() <= count, InvalidModel, "a tensor of shape {dims:?} has {} elements", values.len());
-    ensure!(
-        count <= MAX_REPEATED_ELEMENTS.max(values.len()),
-        InvalidModel,
-        "a constant of shape {dims:?} is too large"
-    );
+    let filled = total.saturating_add(count - values.len());
+    ensure!(filled <= MAX_REPEATED_ELEMENTS, InvalidModel, "with one of shape {dims:?}, the constants are too large");
+    *total = filled;
     values.reserve_exact(count - values.len());
     while values.len() < count {
         values.push(values.len().checked_sub(period).map_or(T::zeroed(), |earlier| values[earlier]));

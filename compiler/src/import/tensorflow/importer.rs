@@ -36,6 +36,8 @@ pub(super) struct Importer<'a> {
     pub scope: String,
     /// The data of the tensors that the user asks for by name. `None` inside control flow, which they can't leave.
     pub cuts: Option<Vec<(&'a str, Datum)>>,
+    /// How many elements of constants have been filled in by repetition.
+    pub repeated: usize,
     steps: usize,
     depth: usize,
 }
@@ -43,7 +45,7 @@ pub(super) struct Importer<'a> {
 impl<'a> Importer<'a> {
     pub fn new(program: &'a Program, options: &'a Options<'a>, variables: Variables) -> Self {
         let (failures, scope) = Default::default();
-        Self { program, options, variables, failures, scope, cuts: None, steps: 0, depth: 0 }
+        Self { program, options, variables, failures, scope, cuts: None, repeated: 0, steps: 0, depth: 0 }
     }
 
     /// Takes every variable for a constant at first, since ops need some of them as such: FakeQuant's ranges, for one.

@@ -35,6 +35,7 @@ pub(super) struct Variables {
     folder: Option<PathBuf>,
     bundle: Option<Bundle>,
     initial: FxHashMap<String, Initial>,
+    repeated: usize,
     loaded: FxHashMap<String, Tensor>,
     ids: FxHashMap<String, VariableId>,
     /// The variables that some signature writes, by [`VariableId`].
@@ -137,7 +138,7 @@ impl Variables {
         };
         match self.initial.get(name).ok_or_else(|| error!(InvalidModel, "the checkpoint doesn't restore it"))? {
             Initial::Computed => refuse!(UnsupportedOps, "its value is computed when the model is loaded"),
-            Initial::Constant(tensor) => constants::from_proto(tensor),
+            Initial::Constant(tensor) => constants::from_proto(tensor, &mut self.repeated),
             Initial::Saved { key, slice } => {
                 let bundle = match &mut self.bundle {
                     Some(bundle) => bundle,

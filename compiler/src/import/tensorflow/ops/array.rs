@@ -7,6 +7,7 @@ use super::{
         call::{Call, count, exactly},
         constants,
         datum::Datum,
+        importer::Importer,
         proto::data_type_name,
     },
     Rule::*,
@@ -21,7 +22,7 @@ use crate::{
 };
 
 pub(super) const RULES: Rules = &[
-    ("Const HostConst", Data(constant)),
+    ("Const HostConst", State(constant)),
     ("Cast", Data(cast)),
     ("Shape", One(|b, n| shape(b, n, n.input(0)?))),
     ("ShapeN", Many(|b, n| n.all()?.into_iter().map(|x| shape(b, n, x)).collect())),
@@ -104,9 +105,9 @@ fn is_complex(dtype: i32) -> bool {
     data_type_name(dtype).starts_with("COMPLEX")
 }
 
-fn constant(b: &mut Builder, n: &Call) -> Result<Vec<Datum>> {
+fn constant(importer: &mut Importer, b: &mut Builder, n: &Call) -> Result<Vec<Datum>> {
     let tensor = n.attribute("value")?.tensor.ok_or_else(|| error!(InvalidModel, "it has no value"))?;
-    let value = b.constant(constants::from_proto(&tensor)?);
+    let value = b.constant(constants::from_proto(&tensor, &mut importer.repeated)?);
     Ok(vec![if is_complex(tensor.dtype) { complex::from_pairs(b, value)? } else { Datum::Tensor(value) }])
 }
 
@@ -224,7 +225,11 @@ fn blocks(b: &Builder, n: &Call) -> Result<(Dims, Amounts)> {
 pub(super) fn element(b: &mut Builder, vector: Value, at: usize) -> Result<Value> {
     let element = b.slice(vector, 0, at, 1)?;
     let scalar = b.reshape(element, &[])?;
-    b.cast(scalar, DType::I32)
+    match b.as_splat(scalar) {
+        // An int64 bound that means "to the end" must saturate, where a cast would wrap.
+        Some(known) => Ok(b.scalar(DType::I32, known)),
+        None => b.cast(scalar, DType::I32),
+    }
 }
 
 fn tile(b: &mut Builder, n: &Call) -> Result<Value> {

@@ -35,7 +35,7 @@ enum Rule {
     Many(fn(&mut Builder, &Call) -> Result<Vec<Value>>),
     /// It takes or gives lists or complex numbers.
     Data(fn(&mut Builder, &Call) -> Result<Vec<Datum>>),
-    /// Its first input, if any, is a variable.
+    /// It uses what the whole import keeps. Its first input, if any, is a variable.
     State(fn(&mut Importer, &mut Builder, &Call) -> Result<Vec<Datum>>),
     /// It passes data on as they are, even missing ones.
     Flow(fn(&mut Importer, &mut Builder, &Call) -> Result<Vec<Datum>>),

@@ -18,11 +18,11 @@ fn is_custom(importer: &Importer, op: &str) -> bool {
     importer.options.request.custom_ops.iter().any(|custom| custom == op)
 }
 
-pub(super) fn translate(importer: &Importer, b: &mut Builder, n: &Call) -> Result<Vec<Value>> {
+pub(super) fn translate(importer: &mut Importer, b: &mut Builder, n: &Call) -> Result<Vec<Value>> {
     let operands = (0..n.inputs.len()).map(|index| n.input(index)).collect::<Result<Vec<_>>>()?;
     let mut attributes = Vec::new();
     for (name, value) in n.settings() {
-        attributes.push((name.to_owned(), attribute(b, name, value)?));
+        attributes.push((name.to_owned(), attribute(importer, b, name, value)?));
     }
     attributes.sort_by(|(a, _), (b, _)| a.cmp(b));
     match importer.options.decompositions.find("", n.op()).filter(|_| !is_custom(importer, n.op())) {
@@ -40,7 +40,7 @@ pub(super) fn translate(importer: &Importer, b: &mut Builder, n: &Call) -> Resul
     }
 }
 
-fn attribute(b: &mut Builder, name: &str, value: AttrValue) -> Result<Attribute> {
+fn attribute(importer: &mut Importer, b: &mut Builder, name: &str, value: AttrValue) -> Result<Attribute> {
     let text = |text: &[u8]| Attribute::Text(String::from_utf8_lossy(text).into());
     let list = |items: &mut dyn Iterator<Item = Attribute>| Attribute::List(items.collect());
     Ok(match value {
@@ -48,7 +48,9 @@ fn attribute(b: &mut Builder, name: &str, value: AttrValue) -> Result<Attribute>
         AttrValue { float: Some(float), .. } => Attribute::Float(float.into()),
         AttrValue { flag: Some(flag), .. } => Attribute::Bool(flag),
         AttrValue { text: Some(bytes), .. } => text(&bytes),
-        AttrValue { tensor: Some(tensor), .. } => Attribute::Value(b.constant(constants::from_proto(&tensor)?)),
+        AttrValue { tensor: Some(tensor), .. } => {
+            Attribute::Value(b.constant(constants::from_proto(&tensor, &mut importer.repeated)?))
+        }
         AttrValue { shape: Some(shape), .. } => list(&mut shape.dims.iter().map(|dim| Attribute::Int(dim.size))),
         AttrValue { list: Some(items), .. } if items.shapes.is_empty() && items.functions.is_empty() => {
             let numbers = items.floats.iter().map(|&float| Attribute::Float(float.into()));
