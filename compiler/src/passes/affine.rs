@@ -4,7 +4,7 @@ use std::iter::zip;
 
 use super::{
     layer::{Layer, Views, map_rows},
-    matching::{Matching, broadcasts_into, require},
+    matching::{Matching, broadcasts_into, require, sole_producer},
 };
 use crate::{
     Result,
@@ -13,13 +13,6 @@ use crate::{
 
 /// Beyond this, `weights * x` and the folded bias would cancel, and lose digits that `x + shift` kept.
 const MAX_SHIFT: f32 = 256.0;
-
-pub(super) fn fold(b: &mut Builder, node: &Node) -> Rewrite {
-    match Layer::of(b, node) {
-        Some(layer) => into_reader(b, layer),
-        None => into_producer(b, node)?.map_or_else(|| shorten(b, node), |folded| Ok(Some(folded))),
-    }
-}
 
 /// `x * scale + shift`, with a pair of numbers per channel.
 struct Affine {
@@ -118,7 +111,7 @@ fn constant(b: &mut Builder, values: Vec<f32>) -> Value {
 }
 
 /// `layer(x) * scale + shift`
-fn into_producer(b: &mut Builder, node: &Node) -> Rewrite {
+pub(super) fn into_producer(b: &mut Builder, node: &Node) -> Rewrite {
     require!(matches!(node.op, Op::Binary(..) | Op::Unary(Unary::Neg)));
     require!(let Some(&operand) = node.inputs.iter().find(|&&input| b.as_constant(input).is_none()));
     require!(let Some((producer, views)) = Views::behind(b, operand));
@@ -144,12 +137,26 @@ fn into_producer(b: &mut Builder, node: &Node) -> Rewrite {
     replace(views.apply(b, folded)?)
 }
 
+/// `(layer(x) + y) + shift`, as in a recurrent cell.
+pub(super) fn into_term(b: &mut Builder, node: &Node) -> Rewrite {
+    require!(node.op == Op::binary(Binary::Add) && b.has_one_use(node.inputs[0]));
+    let with_layer = |[term, other]: [Value; 2]| Some((Layer::of(b, &sole_producer(b, term)?)?, term, other));
+    require!(let Some((mut layer, term, other)) = b.as_either(Binary::Add, node.inputs[0]).find_map(with_layer));
+    require!(layer.op.activation() == Activation::None && b.shape(term) == b.shape(node.outputs[0]));
+    require!(let (Some(affine), Some(bias)) = (Affine::of(b, node, layer.channels(b)), layer.bias_values(b)));
+    layer.bias = Some(b.constant(Tensor::vector(affine.apply(&bias))));
+    let term = layer.build(b)?;
+    b.set_name(node.name.clone());
+    replace(b.add(term, other)?)
+}
+
 fn scale_each(old: &[f32], scales: &[f32], new: &mut [f32]) {
     zip(old, zip(scales, new)).for_each(|(old, (scale, new))| *new = old * scale);
 }
 
 /// `layer(x * scale + shift)`. Padding is not shifted, so a padded layer only takes the scale.
-fn into_reader(b: &mut Builder, mut layer: Layer) -> Rewrite {
+pub(super) fn into_reader(b: &mut Builder, node: &Node) -> Rewrite {
+    require!(let Some(mut layer) = Layer::of(b, node));
     require!(let Some(&Dim::Fixed(inputs @ 1..)) = b.shape(layer.x).last());
     require!(let Some(last) = b.producer(layer.x).filter(|_| b.has_one_use(layer.x)));
     require!(let Some((affine, len)) = Affine::chain(b, last, inputs));
@@ -185,7 +192,7 @@ fn into_reader(b: &mut Builder, mut layer: Layer) -> Rewrite {
 }
 
 /// A chain that no layer takes in needs at most one scale and one shift.
-fn shorten(b: &mut Builder, node: &Node) -> Rewrite {
+pub(super) fn shorten(b: &mut Builder, node: &Node) -> Rewrite {
     require!(matches!(node.op, Op::Binary(Binary::Add | Binary::Sub | Binary::Mul, _)));
     let constant_len = |&input: &Value| b.as_constant(input).map(Tensor::len);
     require!(node.inputs.iter().any(|input| constant_len(input).is_some()));
