@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// The most elements in a table that is worked out while importing.
-const MAX_TABLE: usize = 1 << 26;
+const MAX_TABLE: usize = 1 << 24;
 
 /// Refuses a table of these dimensions if it is too large; else gives its number of elements.
 pub(crate) fn table_len(dims: &[usize]) -> Result<usize> {

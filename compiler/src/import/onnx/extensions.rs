@@ -17,6 +17,7 @@ use crate::{
     import::{
         DeclaredDim, Options,
         decompositions::{Attribute, Decomposition},
+        flexbuffer::custom_options,
     },
     ir::{Builder, Dim, Op, Opaque, OpaqueCode, Type, Value},
 };
@@ -75,7 +76,4 @@ fn attributes(b: &mut Builder, n: &Node) -> Result<Vec<(String, Attribute)>> {
         Ok((name.to_owned(), converted))
     };
     n.attributes().map(convert).collect()
-}
-fn custom_options(a: &[(String, Attribute)]) -> Result<bytes::Bytes> {
-    if a.is_empty() { Ok(bytes::Bytes::new()) } else { refuse!(UnsupportedOps, "attributes") }
 }

@@ -80,11 +80,6 @@ pub(crate) fn import(bytes: Bytes, folder: &Path, options: &Options) -> Result<M
     })
 }
 
-/// The names of the ops that can be imported, in order. Those outside the standard have their domain in front.
-pub(crate) fn supported_ops() -> Vec<&'static str> {
-    ops::names().sorted().collect()
-}
-
 fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
 }

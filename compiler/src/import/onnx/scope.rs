@@ -104,6 +104,10 @@ impl<'m> Scope<'m> {
         Self { importer, opset, arguments, declared: [&[], &[]], quantized, names, prefix, depth: 0 }
     }
 
+    pub fn is_outermost(&self) -> bool {
+        self.depth == 0
+    }
+
     pub fn get(&self, name: &str) -> Result<&Item> {
         match name {
             "" => Ok(&Item::Absent),

@@ -5,22 +5,27 @@ use super::{
     Rules,
     normalize::over_root_mean_square,
     quantized::{Sharing, dequantize, dequantize_linear, quantize_linear, real_bias, requantize},
-    reduce::gemm,
+    reduce::{gemm, matmul},
     shape::joined,
     windows::{average_pool, global_pool},
 };
 use crate::{
     Result,
     error::ensure,
-    import::{lower::math, onnx::node::Node},
-    ir::{Binary, Builder, Op, Reduce, Unary, Value},
+    import::{
+        lower::math,
+        onnx::node::{Node, missing},
+    },
+    ir::{Activation, Binary, Builder, DType, Op, Reduce, Tensor, Unary, Value},
 };
 
 pub(super) const RULES: Rules = &[
     ("com.microsoft.DequantizeLinear", One(dequantize_linear)),
+    ("com.microsoft.DynamicQuantizeMatMul", One(dynamic_matmul)),
     ("com.microsoft.FastGelu", One(|b, n| biased(b, n, Unary::GeluTanh))),
     ("com.microsoft.FusedMatMul", One(fused_matmul)),
     ("com.microsoft.Gelu", One(|b, n| biased(b, n, Unary::Gelu))),
+    ("com.microsoft.MatMulNBits", One(packed_matmul)),
     ("com.microsoft.QGemm", One(quantized_gemm)),
     ("com.microsoft.QLinearAdd", One(|b, n| quantized_binary(b, n, Binary::Add))),
     ("com.microsoft.QLinearAveragePool", One(|b, n| quantized_unary(b, n, |b, x| average_pool(b, n, x)))),
@@ -54,6 +59,41 @@ fn fused_matmul(b: &mut Builder, n: &Node) -> Result<Value> {
     let moves_batch = n.flag("transBatchA", false)? || n.flag("transBatchB", false)?;
     ensure!(!moves_batch, UnsupportedOps, "transposed batch axes");
     gemm(b, n, n.inputs()?, None)
+}
+
+/// The activations stay in float, which is closer to the model than ONNX Runtime's own result.
+fn dynamic_matmul(b: &mut Builder, n: &Node) -> Result<Value> {
+    let weights = dequantize(b, n, 1, Sharing::axis(-1))?;
+    let product = matmul(b, n.input(0)?, weights)?;
+    plus(b, n, product, 4)
+}
+
+/// The weights are `[N, blocks, bytes]`, with a scale and a zero point per block.
+fn packed_matmul(b: &mut Builder, n: &Node) -> Result<Value> {
+    n.ignore(&["accuracy_level"]);
+    let (depth, width, block) = (n.count("K", None)?, n.count("N", None)?, n.count("block_size", None)?);
+    let (bits, blocks) = (n.count("bits", Some(4))?, depth.div_ceil(block));
+    ensure!(matches!(bits, 2 | 4 | 8) && n.optional(4)?.is_none(), UnsupportedOps, "{bits} bits, or group indices");
+    // Each row of `len` numbers starts in the low bits of a new byte.
+    let unpacked = |index: usize, what: &str, len: usize| {
+        let Some(packed) = n.constant(b, index, what)? else { return Ok(None) };
+        let row_bytes = (len * bits).div_ceil(8);
+        let fits = packed.dtype() == DType::U8 && Some(packed.len()) == width.checked_mul(row_bytes);
+        ensure!(fits, UnsupportedOps, "{what} of {}{:?}", packed.dtype(), packed.dims());
+        let number = |row: &[u8], at: usize| row[at * bits / 8] >> (at * bits % 8) & (u8::MAX >> (8 - bits));
+        let numbers = packed.bytes().chunks(row_bytes).flat_map(|row| (0..len).map(move |at| number(row, at)));
+        Ok(Some(Tensor::new(&[width, blocks, len / blocks], numbers.collect())))
+    };
+    let steps = unpacked(1, "weights", blocks * block)?.ok_or_else(|| missing("weight tensor"))?;
+    let zeros = unpacked(3, "zero points", blocks)?.unwrap_or_else(|| Tensor::scalar(1u8 << (bits - 1)));
+    let (steps, zeros) = (b.constant(steps), b.constant(zeros));
+    let (steps, zeros) = (b.cast(steps, DType::F32)?, b.cast(zeros, DType::F32)?);
+    let (centred, scales) = (b.sub(steps, zeros)?, b.reshape_fixed(n.input(2)?, &[width, blocks, 1])?);
+    let weights = b.mul(centred, scales)?;
+    let weights = b.reshape_fixed(weights, &[width, blocks * block])?;
+    let operands = [n.input(0)?, b.slice(weights, 1, 0, depth)?];
+    let product = b.op(Op::FullyConnected { activation: Activation::None }, &operands)?;
+    plus(b, n, product, 5)
 }
 
 fn skip_norm(b: &mut Builder, n: &Node, centres: bool) -> Result<Vec<Value>> {

@@ -68,7 +68,7 @@ struct Loop<'a, 'm> {
     captured: Vec<(&'m str, Item)>,
     /// The most steps, as an int32 scalar.
     limit: Value,
-    flag: Option<Value>,
+    flag: Value,
     carried: &'a [Item],
 }
 
@@ -79,7 +79,9 @@ fn repeat(b: &mut Builder, n: &Node) -> Result<Vec<Item>> {
     let limit = b.max(limit, 0.0)?;
     let (graph, carried) = (n.graph("body")?, n.items().get(2..).unwrap_or_default());
     ensure!(graph.outputs.len() > carried.len(), InvalidModel, "its body has too few outputs");
-    let flag = n.optional(1)?.map(|flag| b.reshape(flag, &[])).transpose()?;
+    // As in the runtimes, the body can end the loop even if no flag is given.
+    let flag = n.optional(1)?.unwrap_or_else(|| b.scalar(DType::Bool, 1.0));
+    let flag = b.reshape(flag, &[])?;
     let it = Loop { n, graph, captured: n.scope.captured(graph)?, limit: b.cast(limit, DType::I32)?, flag, carried };
 
     let steps = b.as_splat(it.limit).map(|steps| steps as usize);
@@ -106,7 +108,7 @@ impl Loop<'_, '_> {
     fn unrolled(&self, b: &mut Builder) -> Result<Option<Vec<Item>>> {
         let Some(limit) = b.as_splat(self.limit).map(|limit| limit as usize) else { return Ok(None) };
         let (count, mut carried) = (self.carried.len(), self.carried.to_vec());
-        let mut flag = self.flag.unwrap_or_else(|| b.scalar(DType::Bool, 1.0));
+        let mut flag = self.flag;
         let mut stacks = vec![Vec::new(); self.graph.outputs.len() - count - 1];
         for step in 0..limit {
             match b.as_splat(flag).filter(|_| step <= MAX_FORCED_STEPS) {
@@ -116,7 +118,7 @@ impl Loop<'_, '_> {
             }
             let arguments = [items(&[b.scalar(DType::I64, step as f64), flag]), carried].concat();
             let results = self.n.scope.call_graph(b, self.graph, &self.captured, &arguments)?;
-            flag = if self.flag.is_some() { results[0].tensor()? } else { flag };
+            flag = results[0].tensor()?;
             stacks.iter_mut().zip(tensors(&results[1 + count..])?).for_each(|(stack, row)| stack.push(row));
             carried = results[1..=count].to_vec();
         }
@@ -145,16 +147,16 @@ impl Loop<'_, '_> {
     fn rolled(&self, b: &mut Builder) -> Result<Vec<Value>> {
         let carried = tensors(self.carried)?;
         let ((step, carried_types), count) = (self.settled_body(b, &carried)?, carried.len());
-        let flag = self.flag.unwrap_or_else(|| b.scalar(DType::Bool, 1.0));
         let (next_flag, own_flag) = (step.graph.outputs()[0], step.graph.inputs()[1]);
         let stays_true = next_flag == own_flag || step.graph.as_splat(next_flag) == Some(1.0);
-        let runs_to_limit = self.flag.is_none() || b.as_splat(flag) == Some(1.0) && stays_true;
+        let runs_to_limit = b.as_splat(self.flag) == Some(1.0) && stays_true;
 
         // Where the number of rows isn't known at the start, a stack grows from one row that is cut off at the end.
         let rows = if runs_to_limit { self.limit } else { b.scalar(DType::I32, 1.0) };
         let stacks: Vec<Value> =
             step.result_types()[1 + count..].iter().map(|row| body::buffer(b, rows, row)).try_collect()?;
-        let initial = [&[b.scalar(DType::I32, 0.0), self.limit, flag], &carried[..], &stacks, &step.captured].concat();
+        let initial =
+            [&[b.scalar(DType::I32, 0.0), self.limit, self.flag], &carried[..], &stacks, &step.captured].concat();
         let (stacks, mut types) = (3 + count..3 + count + stacks.len(), body::types(b, &initial));
         types[3..stacks.start].clone_from_slice(&carried_types);
         for ty in types[stacks.clone()].iter_mut().filter(|_| !runs_to_limit) {

@@ -21,6 +21,7 @@ pub(super) const RULES: Rules = &[
     ("Asinh", One(|b, n| math::asinh(b, n.input(0)?))),
     ("Atan", One(|b, n| math::atan(b, n.input(0)?))),
     ("Atanh", One(|b, n| math::atanh(b, n.input(0)?))),
+    ("BitCast", One(bit_cast)),
     ("BitShift", One(bit_shift)),
     ("BitwiseAnd", One(|b, n| math::bitwise_and(b, n.input(0)?, n.input(1)?))),
     ("BitwiseNot", One(|b, n| math::bitwise_not(b, n.input(0)?))),
@@ -110,6 +111,14 @@ fn cast(b: &mut Builder, n: &Node, dtype: DType) -> Result<Value> {
     // They concern the 8-bit floats.
     n.ignore(&["saturate", "round_mode"]);
     b.cast(n.input(0)?, dtype)
+}
+
+/// Between integers of one size, a cast keeps the bits.
+fn bit_cast(b: &mut Builder, n: &Node) -> Result<Value> {
+    let (x, to) = (n.input(0)?, n.dtype("to")?.ok_or_else(|| missing("type"))?);
+    let from = b.dtype(x);
+    ensure!(!from.is_float() && to.is_integer() && from.size() == to.size(), UnsupportedOps, "from {from} to {to}");
+    b.cast(x, to)
 }
 
 fn pow(b: &mut Builder, n: &Node) -> Result<Value> {

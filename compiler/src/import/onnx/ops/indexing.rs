@@ -13,7 +13,7 @@ use crate::{
         },
         onnx::node::{Node, at_least, missing},
     },
-    ir::{Binary, Builder, Compare, DType, Dim, Op, Value},
+    ir::{Binary, Builder, Compare, DType, Dim, Extreme, Op, Reduce, Unary, Value},
 };
 
 pub(super) const RULES: Rules = &[
@@ -29,6 +29,7 @@ pub(super) const RULES: Rules = &[
     ("ScatterND", One(scatter_nd)),
     ("TensorScatter", One(tensor_scatter)),
     ("Trilu", One(trilu)),
+    ("Unique", Many(unique)),
 ];
 
 const REDUCTIONS: &[(&str, Combine)] = &[
@@ -183,4 +184,47 @@ pub(super) fn reverse_rows(b: &mut Builder, x: Value, lengths: Value) -> Result<
     let mirrored = b.sub(last, times)?;
     let sources = b.select(is_inside, mirrored, times)?;
     b.op(Op::Gather { axis: 1, batch_dims: 1 }, &[x, sources])
+}
+
+/// Compares every slice with every other. Gives the distinct ones, where each first occurs, which of them each slice
+/// is, and their counts.
+fn unique(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
+    let x = if n.int("axis")?.is_some() {
+        n.input(0)?
+    } else {
+        b.reshape(n.input(0)?, &[b.shape(n.input(0)?).elements()])?
+    };
+    let axis = n.axis(0, b.rank(x))?;
+    let rows = b.move_axis(x, axis, 0)?;
+    let (len, width) = (b.shape(rows)[0], lower::sizes(b, rows, 1)?.iter().product());
+    lower::table_len(&[len.nominal(), len.nominal(), width])?;
+    let rows = b.reshape(rows, &[len, Dim::Fixed(width)])?;
+    let (own, positions) = (b.unsqueeze(rows, 1)?, index::positions(b, rows, 0)?);
+    let first_true = |b: &mut Builder, flags: Value, axis: usize| {
+        let flags = b.cast(flags, DType::I32)?;
+        b.op(Op::ArgReduce { kind: Extreme::Max, axis, dtype: DType::I32 }, &[flags])
+    };
+    let count = |b: &mut Builder, flags: Value| {
+        let flags = b.cast(flags, DType::I32)?;
+        b.reduce(Reduce::Sum, flags, &[1], false)
+    };
+    let same = b.compare(Compare::Equal, own, rows)?;
+    let is_twin = b.reduce(Reduce::All, same, &[2], false)?;
+    let (firsts, order) = (first_true(b, is_twin, 1)?, b.squeeze(positions, &[1])?);
+    let comes_after = if n.flag("sorted", true)? {
+        let (differs, greater) = (b.unary(Unary::Not, same)?, b.compare(Compare::Greater, own, rows)?);
+        let deciding = first_true(b, differs, 2)?;
+        b.op(Op::Gather { axis: 2, batch_dims: 2 }, &[greater, deciding])?
+    } else {
+        b.unsqueeze(firsts, 1).and_then(|firsts| b.compare(Compare::Greater, firsts, order))?
+    };
+    let is_first = b.compare(Compare::Equal, firsts, order)?;
+    let earlier = b.binary(Binary::And, comes_after, is_first)?;
+    let ranks = count(b, earlier)?;
+    let members = b.compare(Compare::Equal, positions, ranks)?;
+    let is_used = b.reduce(Reduce::Any, members, &[1], false)?;
+    let (used, leaders, counts) = (true_positions(b, is_used)?, first_true(b, members, 1)?, count(b, members)?);
+    let (leaders, counts) = (b.gather(leaders, used, 0)?, b.gather(counts, used, 0)?);
+    let distinct = b.gather(x, leaders, axis)?;
+    std::iter::once(Ok(distinct)).chain([leaders, ranks, counts].map(|it| b.cast(it, DType::I64))).collect()
 }

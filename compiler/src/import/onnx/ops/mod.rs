@@ -42,27 +42,28 @@ pub(super) enum Rule {
 
 type Rules = &'static [(&'static str, Rule)];
 
-const TABLES: [Rules; 17] = [
-    attention::RULES,
-    contrib::RULES,
-    control::RULES,
-    detection::RULES,
-    elementwise::RULES,
-    indexing::RULES,
-    normalize::RULES,
-    quantized::RULES,
-    recurrent::RULES,
-    reduce::RULES,
-    resize::RULES,
-    sample::RULES,
-    sequence::RULES,
-    shape::RULES,
-    signal::RULES,
-    slicing::RULES,
-    windows::RULES,
+const FAMILIES: &[(&str, Rules)] = &[
+    ("Element-wise", elementwise::RULES),
+    ("Constants and shapes", shape::RULES),
+    ("Slices and pads", slicing::RULES),
+    ("Indexing", indexing::RULES),
+    ("Reductions and products", reduce::RULES),
+    ("Normalisation", normalize::RULES),
+    ("Convolution and pooling", windows::RULES),
+    ("Resizing", resize::RULES),
+    ("Sampling", sample::RULES),
+    ("Detection", detection::RULES),
+    ("Signals", signal::RULES),
+    ("Attention", attention::RULES),
+    ("Recurrent", recurrent::RULES),
+    ("Control flow", control::RULES),
+    ("Sequences and optionals", sequence::RULES),
+    ("Quantization", quantized::RULES),
+    ("ONNX Runtime's own", contrib::RULES),
 ];
 
-static BY_NAME: LazyLock<FxHashMap<&str, Rule>> = LazyLock::new(|| TABLES.into_iter().flatten().copied().collect());
+static BY_NAME: LazyLock<FxHashMap<&str, Rule>> =
+    LazyLock::new(|| FAMILIES.iter().flat_map(|&(_, rules)| rules).copied().collect());
 
 impl Rule {
     pub fn apply(self, b: &mut Builder, node: &Node) -> Result<Vec<Item>> {
@@ -73,10 +74,6 @@ impl Rule {
             Self::Items(rule) => rule(b, node),
         }
     }
-}
-
-pub(super) fn names() -> impl Iterator<Item = &'static str> {
-    TABLES.into_iter().flatten().map(|&(name, _)| name)
 }
 
 /// The op's name, after its domain unless that is the standard one.
@@ -92,8 +89,28 @@ pub(super) fn rule(node: &proto::Node) -> Option<Rule> {
 mod tests {
     use itertools::Itertools;
 
+    use super::*;
+
+    fn names(rules: Rules) -> impl Iterator<Item = &'static str> {
+        rules.iter().map(|&(name, _)| name)
+    }
+
     #[test]
     fn no_op_has_two_rules() {
-        assert_eq!(super::names().duplicates().collect_vec(), [""; 0]);
+        assert_eq!(FAMILIES.iter().flat_map(|(_, rules)| names(rules)).duplicates().join(", "), "");
+    }
+
+    /// `UPDATE_DOCS=1 cargo test` rewrites the table.
+    #[test]
+    fn the_docs_list_every_supported_op() {
+        const HEAD: &str = "| Family | Ops |\n| --- | --- |\n";
+        let rows = FAMILIES.iter().map(|(family, rules)| format!("| {family} | {} |\n", names(rules).join(", ")));
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/onnx.md");
+        let page = std::fs::read_to_string(path).unwrap();
+        let wanted = format!("{}{HEAD}{}", page.split_once(HEAD).unwrap().0, rows.format(""));
+        match std::env::var_os("UPDATE_DOCS") {
+            Some(_) => std::fs::write(path, wanted).unwrap(),
+            None => assert_eq!(page, wanted, "run the tests with UPDATE_DOCS=1"),
+        }
     }
 }

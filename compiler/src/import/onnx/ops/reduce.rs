@@ -20,6 +20,7 @@ pub(super) const RULES: Rules = &[
     ("ArgMin", One(|b, n| arg_reduce(b, n, Extreme::Min))),
     ("CumProd", One(cumulative_product)),
     ("CumSum", One(|b, n| b.op(Cumulative::read(b, n)?.sum(), &[n.input(0)?]))),
+    ("Det", One(|b, n| determinant(b, n.input(0)?))),
     ("Einsum", One(einsum_node)),
     ("Gemm", One(|b, n| gemm(b, n, n.inputs()?, n.optional(2)?))),
     ("MatMul", One(|b, n| matmul(b, n.input(0)?, n.input(1)?))),
@@ -194,4 +195,22 @@ pub(super) fn gemm(b: &mut Builder, n: &Node, [left, right]: [Value; 2], bias: O
     let Some(bias) = bias.filter(|_| beta != 0.0) else { return Ok(product) };
     let bias = math::affine(b, bias, beta, 0.0)?;
     b.add(product, bias)
+}
+
+/// By expansion along the first row, which suits only small matrices.
+fn determinant(b: &mut Builder, x: Value) -> Result<Value> {
+    let rows = lower::axis(-2, b.rank(x))?;
+    let len = lower::size(b, x, rows)?;
+    ensure!((1..=5).contains(&len) && lower::size(b, x, rows + 1)? == len, UnsupportedOps, "matrices of {}", b.ty(x));
+    if len == 1 {
+        return b.squeeze(x, &[rows, rows + 1]);
+    }
+    let (top, rest) = (b.slice(x, rows, 0, 1)?, b.slice(x, rows, 1, len - 1)?);
+    (0..len).try_fold(b.scalar(b.dtype(x), 0.0), |total, column| {
+        let others = b.indices((0..len).filter(|&other| other != column));
+        let (entry, minor) = (b.slice(top, rows + 1, column, 1)?, b.gather(rest, others, rows + 1)?);
+        let (entry, minor) = (determinant(b, entry)?, determinant(b, minor)?);
+        let term = b.mul(entry, minor)?;
+        if column % 2 == 0 { b.add(total, term) } else { b.sub(total, term) }
+    })
 }

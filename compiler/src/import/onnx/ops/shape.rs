@@ -71,8 +71,11 @@ fn constant_of_shape(b: &mut Builder, n: &Node) -> Result<Value> {
         Some(stored) => n.scope.constant(b, stored)?.tensor()?,
         None => b.scalar(DType::F32, 0.0),
     };
-    let value = b.reshape(value, &[])?;
-    b.broadcast_to(value, n.input(0)?)
+    let (value, sizes) = (b.reshape(value, &[])?, n.input(0)?);
+    // Nothing could be said of the artifact's memory or cost.
+    let is_callers = n.scope.is_outermost() && b.producer(sizes).is_none();
+    ensure!(!is_callers, UnsupportedOps, "its shape is an input of the model: set it with --bind");
+    b.broadcast_to(value, sizes)
 }
 
 fn shape(b: &mut Builder, n: &Node) -> Result<Value> {

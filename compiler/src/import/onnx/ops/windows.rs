@@ -267,7 +267,7 @@ fn window_places(image: &[usize], kernel: &[usize], sliding: &Sliding) -> Result
     let Some(counts) = counts.collect::<Option<Dims>>() else { refuse!(InvalidModel, "the kernel doesn't fit") };
     lower::table_len(image)?;
     lower::table_len(&[&counts, kernel].concat())?;
-    let grid = |dims: &[usize]| dims.iter().map(|&len| 0..len).multi_cartesian_product().collect_vec();
+    let grid = |dims: &[usize]| dims.iter().map(|&len| 0..len).multi_cartesian_product();
     let place = |(window, tap): (Vec<usize>, &Vec<usize>)| {
         (0..image.len()).try_fold(0, |place, axis| {
             let padded = window[axis] * sliding.strides[axis] + tap[axis] * sliding.dilations[axis];
@@ -275,7 +275,7 @@ fn window_places(image: &[usize], kernel: &[usize], sliding: &Sliding) -> Result
             Some(place * image[axis] + at)
         })
     };
-    Ok(grid(&counts).into_iter().cartesian_product(&grid(kernel)).map(place).collect())
+    Ok(grid(&counts).cartesian_product(&grid(kernel).collect_vec()).map(place).collect())
 }
 
 fn max_unpool(b: &mut Builder, n: &Node) -> Result<Value> {
