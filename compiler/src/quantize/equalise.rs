@@ -3,9 +3,9 @@
 //! A layer's output channel is multiplied by a gain, and the weights that read it are divided by the same. The ops in
 //! between must commute with a positive factor for each channel. ReLU6 does so as long as the channel stays below 6.
 
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 
-use super::{Job, layer::Layer, plan::floats, prepare::copy_with, statistics::Reaches};
+use super::{Job, layer::Layer, plan::floats, prepare::copy_with, statistics::channel_reaches};
 use crate::{
     Result,
     ir::{Activation, Binary, DType, Graph, Node, Op, Reduce, Span, Tensor, Value},
@@ -14,61 +14,58 @@ use crate::{
 /// A channel that is all but silent on the samples may not be so on others.
 const MAX_GAIN: f32 = 16.0;
 
-/// The sets of values whose channels can be scaled, each as a whole.
-pub(super) struct Streams {
-    /// By value: the first value of its stream.
-    stream: Vec<Option<usize>>,
+/// A full gain would bring each channel to the range of the widest. Its square root shares the burden evenly between the
+/// activations and the weights that read them.
+const STRENGTH: f32 = 0.5;
+
+/// None if no channels can be scaled.
+pub(super) fn equalise(job: &Job, graph: &Graph) -> Result<Option<Graph>> {
+    let streams = streams(job, graph);
+    let members = streams.iter().map(Option::is_some).collect_vec();
+    if !members.contains(&true) {
+        return Ok(None);
+    }
+    let mut shares = vec![Vec::<f32>::new(); graph.value_count()];
+    for (stream, [even, odd]) in streams.iter().zip(channel_reaches(job, graph, &members)?) {
+        let Some(shares) = stream.map(|stream| &mut shares[stream]) else { continue };
+        let widest = even.iter().chain(&odd).copied().fold(f32::MIN_POSITIVE, f32::max);
+        shares.resize(shares.len().max(even.len()), 0.0);
+        // Where the two halves of the samples disagree, further samples are likely to reach further.
+        for (share, even, odd) in izip!(shares, even, odd) {
+            *share = share.max((even.max(odd) + (even - odd).abs()) / widest);
+        }
+    }
+    let gain = |&share: &f32| if share > 0.0 { libm::powf(share, -STRENGTH).clamp(1.0, MAX_GAIN) } else { 1.0 };
+    let gains = shares.iter().map(|shares| shares.iter().map(gain).collect_vec()).collect_vec();
+    let gains = |value: Value| streams[value.index()].map_or(&[][..], |stream| &gains[stream]);
+    let equalised = copy_with(graph, |b, node, inputs| {
+        if let Some(layer) = Layer::new(graph, node) {
+            let [weights, bias] = scaled(&layer, gains(node.inputs[0]), gains(node.outputs[0]));
+            *inputs = [inputs[0], b.constant(weights), b.constant(bias)][..].into();
+        }
+    });
+    equalised.map(Some)
 }
 
-impl Streams {
-    pub fn find(job: &Job, graph: &Graph) -> Self {
-        let mut parents = (0..graph.value_count()).collect_vec();
-        let mut pinned = [graph.inputs(), graph.outputs()].concat();
-        for node in graph.nodes() {
-            let values = || floats(graph, &node.inputs).chain(floats(graph, &node.outputs));
-            let is_scalable = node.op.activation() != Activation::ReluN1To1 && !job.keeps_float(node);
-            if is_scalable && commutes(graph, node) {
-                let roots = values().map(|value| root(&mut parents, value.index())).collect_vec();
-                let first = roots.iter().copied().min();
-                roots.iter().zip(first.iter().cycle()).for_each(|(&root, &first)| parents[root] = first);
-            } else if !(is_scalable && Layer::new(graph, node).is_some() || node.op == Op::Shape) {
-                pinned.extend(values());
-            }
+/// A stream is a set of values whose channels must be scaled alike. By value: the first in its stream, if only layers
+/// write and read that.
+fn streams(job: &Job, graph: &Graph) -> Vec<Option<usize>> {
+    let mut parents = (0..graph.value_count()).collect_vec();
+    let mut pinned = [graph.inputs(), graph.outputs()].concat();
+    for node in graph.nodes() {
+        let values = || floats(graph, &node.inputs).chain(floats(graph, &node.outputs));
+        let is_scalable = node.op.activation() != Activation::ReluN1To1 && !job.keeps_float(node);
+        if is_scalable && commutes(graph, node) {
+            let roots = values().map(|value| root(&mut parents, value.index())).collect_vec();
+            let first = roots.iter().copied().min().unwrap_or_default();
+            roots.iter().for_each(|&root| parents[root] = first);
+        } else if !(is_scalable && Layer::new(graph, node).is_some() || node.op == Op::Shape) {
+            pinned.extend(values());
         }
-        let mut is_free = graph.values().map(|value| graph.dtype(value) == DType::F32).collect_vec();
-        pinned.iter().for_each(|value| is_free[root(&mut parents, value.index())] = false);
-        let stream = (0..parents.len()).map(|value| Some(root(&mut parents, value)).filter(|&root| is_free[root]));
-        Self { stream: stream.collect() }
     }
-
-    pub fn members(&self) -> Vec<bool> {
-        self.stream.iter().map(Option::is_some).collect()
-    }
-
-    /// A `strength` of 1 would bring every channel to the range of the widest, and 0 changes nothing.
-    pub fn equalise(&self, graph: &Graph, reaches: &[Reaches], strength: f32) -> Result<Graph> {
-        let mut shares = vec![Vec::<f32>::new(); graph.value_count()];
-        for (stream, [even, odd]) in self.stream.iter().zip(reaches).filter_map(|(stream, it)| Some(((*stream)?, it))) {
-            let widest = even.iter().chain(odd).copied().fold(f32::MIN_POSITIVE, f32::max);
-            shares[stream].resize(even.len().max(odd.len()), 0.0);
-            // Where the two halves of the samples disagree, further samples are likely to reach further.
-            for (share, (even, odd)) in shares[stream].iter_mut().zip(even.iter().zip(odd)) {
-                *share = share.max((even.max(*odd) + super::knob("HEAD", 1.0) * (even - odd).abs()) / widest);
-            }
-        }
-        let gain = |&share: &f32| {
-            if share > 0.0 { libm::powf(share, -strength).clamp(1.0, super::knob("MAXG", MAX_GAIN)) } else { 1.0 }
-        };
-        let gains = shares.iter().map(|shares| shares.iter().map(gain).collect_vec()).collect_vec();
-        let gains = |value: Value| self.stream[value.index()].map_or(&[][..], |stream| &gains[stream]);
-
-        copy_with(graph, |b, node, inputs| {
-            if let Some(layer) = Layer::new(graph, node) {
-                let [weights, bias] = scaled(&layer, gains(node.inputs[0]), gains(node.outputs[0]));
-                *inputs = [inputs[0], b.constant(weights), b.constant(bias)][..].into();
-            }
-        })
-    }
+    let mut is_free = graph.values().map(|value| graph.dtype(value) == DType::F32).collect_vec();
+    pinned.iter().for_each(|value| is_free[root(&mut parents, value.index())] = false);
+    (0..parents.len()).map(|value| Some(root(&mut parents, value)).filter(|&root| is_free[root])).collect()
 }
 
 fn root(parents: &mut [usize], mut at: usize) -> usize {

@@ -97,8 +97,10 @@ impl<'a> Layer<'a> {
     pub fn group_part(&self, patches: &Matrix, group: usize) -> Matrix {
         let width = self.input_channels / self.groups;
         let taps = patches.data.chunks_exact(self.input_channels);
-        let mut part = Vec::with_capacity(patches.rows * self.depth());
-        taps.for_each(|tap| part.extend_from_slice(&tap[group * width..][..width]));
+        let part = match width {
+            1 => taps.map(|tap| tap[group]).collect(),
+            _ => taps.map(|tap| &tap[group * width..][..width]).collect::<Vec<_>>().concat(),
+        };
         Matrix::new(patches.rows, self.depth(), part)
     }
 

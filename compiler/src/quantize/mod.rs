@@ -43,10 +43,6 @@ use crate::{
     tflite,
 };
 
-fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(format!("Q_{name}")).ok().and_then(|it| it.parse().ok()).unwrap_or(default)
-}
-
 /// Which refinements a build uses.
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Recipe {
@@ -60,6 +56,7 @@ struct Recipe {
 
 impl Recipe {
     const PLAIN: Self = Self { clips: false, fits_weights: false, regresses: false };
+    const CAUTIOUS: Self = Self { clips: false, fits_weights: true, regresses: false };
     const FULL: Self = Self { clips: true, fits_weights: true, regresses: true };
 }
 
@@ -177,6 +174,11 @@ fn refuse_floats<'a>(nodes: impl Iterator<Item = &'a Node>, activations: DType) 
 }
 
 impl Job<'_> {
+    /// The activations are integers, and there are samples to find their ranges.
+    fn is_calibrated(&self) -> bool {
+        self.activations != DType::F32 && self.samples.count > 0
+    }
+
     fn keeps_float(&self, node: &Node) -> bool {
         self.keep_float.is_match(&node.name)
     }

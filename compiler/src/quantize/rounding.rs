@@ -18,7 +18,7 @@ use super::matrix::{Cholesky, Matrix, View, add_product, add_scaled, dot};
 const BLOCK: usize = 512;
 
 /// Ridges to try in the regression, as shares of an input's mean energy.
-const RIDGES: [f32; 3] = [1e-3, 2e-2, 0.4];
+const RIDGES: [f32; 2] = [2e-3, 0.1];
 
 /// The integers that weights become.
 #[derive(Clone, Copy, Debug)]
@@ -152,7 +152,7 @@ pub(super) fn fit(mut weights: Matrix, mut rows: Rows, format: Format, least: &[
             let noise = Matrix::product(rows.held_out(&rows.inputs, block.clone()), errors.view());
             dot(&noise.data, &noise.data)
         };
-        (noise(&errors) < super::knob("GPTQ", 1.0) as f64 * noise(&nearest)).then(|| (block.clone(), errors))
+        (noise(&errors) < noise(&nearest)).then(|| (block.clone(), errors))
     };
     for (block, mut errors) in blocks.par_iter().filter_map(better).collect::<Vec<_>>() {
         add_scaled(&mut errors.data, 1.0, weights.rows_mut(block.clone()));
@@ -177,9 +177,7 @@ fn regress(block: &Range<usize>, gram: &Matrix, rows: &Rows, shortfall: &Matrix)
         let trust = (agreement / energy).clamp(0.0, 1.0);
         change.data.iter_mut().for_each(|value| *value *= trust as f32);
         let gain = trust * (2.0 * agreement - trust * energy);
-        (gain
-            > super::knob("GAIN", 0.01) as f64 * dot(wanted, wanted) * block.len() as f64 / rows.inputs.columns as f64)
-            .then_some((gain, change))
+        (gain > 0.01 * dot(wanted, wanted) * block.len() as f64 / rows.inputs.columns as f64).then_some((gain, change))
     };
     let attempts: Vec<_> = RIDGES.par_iter().filter_map(attempt).collect();
     attempts.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, change)| change)
@@ -197,7 +195,7 @@ fn spread_errors(
     let order = (0..gram.rows).sorted_by(|&a, &b| gram.at(a, a).total_cmp(&gram.at(b, b))).collect_vec();
     let sorted = Matrix::from_fn(gram.rows, gram.rows, |i, j| gram.at(order[i], order[j]));
     // Few rows make inputs seem more correlated than they are.
-    let damping = super::knob("DAMP", 0.003) + super::knob("DAMPN", 0.1) * gram.rows as f32 / rows as f32;
+    let damping = 0.003 + 0.1 * gram.rows as f32 / rows as f32;
     let mut errors = Matrix::zeros(gram.rows, weights.columns);
     Cholesky::new(&sorted, damping * mean_energy(gram))?.substitute_back(&mut errors, |i, errors| {
         let input = block.start + order[i];

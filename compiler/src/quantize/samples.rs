@@ -72,6 +72,11 @@ impl Samples {
         self.source.as_ref().map_or(Ok(Vec::new()), |samples| samples.inputs(index))
     }
 
+    /// Some real samples are rehearsed but not fitted, so they can judge a fit.
+    pub fn has_held_out(&self) -> bool {
+        self.count > 0 && self.fitted < self.rehearsed.len()
+    }
+
     pub fn is_held_out(&self, index: usize) -> bool {
         self.held_out.binary_search(&index).is_ok()
     }

@@ -5,13 +5,12 @@ use itertools::Itertools;
 use super::{
     Job, Recipe,
     apply::{Applied, apply},
-    equalise::Streams,
+    equalise::equalise,
     histogram::Histogram,
-    knob,
     layer::Layer,
     plan::{Plan, Widths, has_floats},
     ranges::Ranges,
-    statistics::{channel_reaches, histograms},
+    statistics::histograms,
 };
 use crate::{
     Result,
@@ -46,68 +45,48 @@ pub(super) struct Attempt {
 }
 
 pub(super) fn best(job: &Job, graph: Graph) -> Result<Attempt> {
-    let is_calibrated = job.activations != DType::F32 && job.samples.count > 0;
-    let study = |graph: Graph| {
-        Ok(Study { histograms: if is_calibrated { histograms(job, &graph)? } else { Vec::new() }, graph })
-    };
-    let streams = Streams::find(job, &graph);
-    let can_compare = job.samples.count > 0 && job.samples.fitted < job.samples.rehearsed.len();
-    let mut studies = Vec::new();
-    if is_calibrated && can_compare && streams.members().contains(&true) && knob("EQ", 0.5) > 0.0 {
-        let reaches = channel_reaches(job, &graph, &streams.members())?;
-        studies.push(study(streams.equalise(&graph, &reaches, knob("EQ", 0.5))?)?);
-    }
-    let last = studies.len();
-    studies.push(study(graph)?);
+    let equalised = if job.is_calibrated() && job.samples.has_held_out() { equalise(job, &graph)? } else { None };
+    let equalised = equalised.map(|graph| Study::new(job, graph)).transpose()?;
+    let original = Study::new(job, graph)?;
+    let (study, recipe, attempt) = best_recipe(job, equalised.as_ref().unwrap_or(&original), &original)?;
+    let Some(wanted) = job.device.budget.min_snr_db else { return Ok(attempt) };
 
-    let candidates = match can_compare {
-        true if knob("ONE", 0.0) > 0.0 => vec![(
-            0,
-            Recipe {
-                regresses: knob("REG", 1.0) > 0.0,
-                clips: knob("ERR", 1.0) > 0.0,
-                fits_weights: knob("FIT", 1.0) > 0.0,
-            },
-        )],
-        true => [(0, Recipe::FULL), (last, Recipe::FULL), (last, Recipe::PLAIN)].into_iter().dedup().collect(),
-        false => vec![(last, Recipe { clips: true, ..Recipe::PLAIN })],
-    };
-    let mut best: Option<(usize, Recipe, Attempt)> = None;
-    for (study, recipe) in candidates {
-        let attempt = studies[study].attempt(job, recipe, &[])?;
-        if knob("LOG", 0.0) > 0.0 {
-            eprintln!("{study} {recipe:?} {:.1} {:.1}", attempt.held_out_db, attempt.overall_db);
+    // Equalising clips a ReLU6 near what the samples reach, which widening doesn't undo.
+    let mut best = attempt;
+    for study in [study, &original].into_iter().dedup_by(|a, b| std::ptr::eq(*a, *b)) {
+        if best.worst_db() >= wanted + MARGIN_DB {
+            break;
         }
-        if best.as_ref().is_none_or(|(.., best)| attempt.held_out_db > best.held_out_db + CONVINCING_DB) {
-            best = Some((study, recipe, attempt));
+        let widened = study.widen(job, recipe, wanted + MARGIN_DB)?;
+        if widened.worst_db() >= wanted + MARGIN_DB || best.worst_db() < wanted.min(widened.worst_db()) {
+            best = widened;
         }
     }
-    let (study, recipe, attempt) = best.expect("there is always a candidate");
-    match job.device.budget.min_snr_db {
-        Some(wanted) if attempt.worst_db() < wanted + MARGIN_DB => {
-            // Equalising clips ReLU6 at what the samples reach, which widening doesn't undo.
-            let mut fallback = attempt;
-            for study in [study, last].into_iter().dedup() {
-                match studies[study].widen(job, recipe, wanted + MARGIN_DB)? {
-                    widened if widened.worst_db() >= wanted + MARGIN_DB => return Ok(widened),
-                    widest if fallback.worst_db() < wanted && widest.worst_db() > fallback.worst_db() => {
-                        fallback = widest
-                    }
-                    _ => {}
-                }
-            }
-            ensure!(
-                fallback.worst_db() >= wanted,
-                OverBudget,
-                "minSnrDb is {wanted}, but the worst output's SNR is {:.1} dB even with every layer in {}: \
-                 lower --min-snr, or try --io float or a wider mode",
-                fallback.worst_db(),
-                job.wider()
-            );
-            Ok(fallback)
-        }
-        _ => Ok(attempt),
+    ensure!(
+        best.worst_db() >= wanted,
+        OverBudget,
+        "minSnrDb is {wanted}, but the worst output's SNR is at most {:.1} dB, even with every layer in {}: \
+         lower --min-snr, or try --io float or a wider mode",
+        best.worst_db(),
+        job.wider()
+    );
+    Ok(best)
+}
+
+fn best_recipe<'a>(job: &Job, equalised: &'a Study, original: &'a Study) -> Result<(&'a Study, Recipe, Attempt)> {
+    let attempt = |study: &'a Study, recipe| study.attempt(job, recipe, &[]).map(|attempt| (study, recipe, attempt));
+    let plain = attempt(original, Recipe::PLAIN)?;
+    if !job.samples.has_held_out() {
+        return Ok(plain);
     }
+    let full = attempt(equalised, Recipe::FULL)?;
+    if full.2.held_out_db > plain.2.held_out_db + CONVINCING_DB {
+        return Ok(full);
+    }
+    // Something in the full recipe may do harm here.
+    let others = [attempt(original, Recipe::CAUTIOUS)?, plain].into_iter();
+    Ok(others
+        .fold(full, |best, other| if other.2.held_out_db > best.2.held_out_db + CONVINCING_DB { other } else { best }))
 }
 
 impl Attempt {
@@ -122,6 +101,10 @@ pub(super) fn steps(graph: &Graph) -> impl Iterator<Item = &Node> {
 }
 
 impl Study {
+    fn new(job: &Job, graph: Graph) -> Result<Self> {
+        Ok(Self { histograms: if job.is_calibrated() { histograms(job, &graph)? } else { Vec::new() }, graph })
+    }
+
     /// `widened` are places among the [`steps`].
     fn attempt(&self, job: &Job, recipe: Recipe, widened: &[usize]) -> Result<Attempt> {
         self.measure(job, recipe, &job.widths(&self.graph, widened))

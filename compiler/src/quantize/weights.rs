@@ -37,8 +37,7 @@ pub(super) struct Evidence {
 
 impl Evidence {
     pub fn gather(layer: &Layer, observed: &Observed, regress: bool) -> Option<Self> {
-        let wanted = (super::knob("ROWS", 1.0) * (32 * layer.depth()).clamp(1024, 8192) as f32) as usize;
-        let wanted = wanted.min(MAX_PATCH_VALUES / layer.patch_len());
+        let wanted = (16 * layer.depth()).clamp(1024, 4096).min((MAX_PATCH_VALUES / layer.patch_len()).max(1));
         let each = wanted.div_ceil(observed.samples.len().max(1));
         let of_sample = |(seed, &[exact, lossy]): (usize, &[&Tensor; 2])| {
             // A layer whose size depends on the data may not line up.
