@@ -2,6 +2,7 @@
 
 mod budgets;
 mod describe;
+mod diagram;
 mod page;
 
 use std::{fs, path::Path};
