@@ -19,7 +19,7 @@ spec:
           perOperation: 0.016
           perOutput: 0.3
           perByte: 0.1
-        - {ops: *layers, types: [float32], overhead: 500, perOperation: 0.064, perByte: 0.1}
+        - {ops: *layers, types: [float32], tileColumns: 8, overhead: 500, perOperation: 0.064, perByte: 0.1}
         - {ops: [DEPTHWISE_CONV_2D, MAX_POOL_2D, AVERAGE_POOL_2D], overhead: 500, perOperation: 0.19, perByte: 0.1}
         - {ops: [EXP, LOG, LOGISTIC, TANH, GELU, ELU, SOFTMAX, SIN, COS], overhead: 300, perOperation: 1, perByte: 0.1}
         - {ops: [RESHAPE], overhead: 100}

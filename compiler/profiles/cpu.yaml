@@ -8,6 +8,7 @@ spec:
     - "Cortex-A76: two 128-bit vector pipes, so 8 float32 or 32 int8 multiply-accumulates a cycle"
     - "Raspberry Pi 5: Cortex-A76 at 2.4 GHz, a 2 MB shared cache, and 32-bit LPDDR4X-4267 (17 GB/s)"
     - "Assumed: matrix kernels reach 75% of the peak, depthwise ones 25%, and one core 60% of the bandwidth"
+    - "Assumed: kernels make 16 channels at once, as on AVX2 (8 on NEON), so that artifacts suit both"
   processors:
     - name: cpu
       # An op takes overhead + max(compute, memory). All times are in nanoseconds.
@@ -18,7 +19,7 @@ spec:
           perOperation: 0.0174
           perOutput: 0.3
           perByte: 0.1
-        - {ops: *layers, types: [float32], overhead: 500, perOperation: 0.069, perByte: 0.1}
+        - {ops: *layers, types: [float32], tileColumns: 16, overhead: 500, perOperation: 0.069, perByte: 0.1}
         - {ops: [DEPTHWISE_CONV_2D, MAX_POOL_2D, AVERAGE_POOL_2D], overhead: 500, perOperation: 0.21, perByte: 0.1}
         - {ops: [EXP, LOG, LOGISTIC, TANH, GELU, ELU, SOFTMAX, SIN, COS], overhead: 300, perOperation: 1, perByte: 0.1}
         - {ops: [POW, ATAN2, LOG_SOFTMAX], overhead: 300, perOperation: 10}

@@ -10,6 +10,8 @@ pub mod profile;
 mod rewrites;
 mod run;
 mod support;
+#[cfg(test)]
+mod tests;
 pub(crate) mod work;
 
 pub use profile::{Basis, Profile};

@@ -14,7 +14,7 @@ use super::{
     timing::{median_nanos, model_of},
 };
 use crate::{
-    Device, Result,
+    Device, Request, Result,
     device::{Profile, Run, cost::measurement_key, isolate, profile::Measurement},
     error::{ensure, error},
     import,
@@ -27,8 +27,7 @@ const MAX_RECORDED_OPS: usize = 4000;
 pub fn measure(library: &Path, threads: usize, model: &Path, profile: &mut Profile) -> Result<Measurement> {
     ensure!(!profile.is_micro(), InvalidSpec, "this profile's runtime is TFLite Micro, and only LiteRT can be timed");
     let bytes = Bytes::from(fs::read(model).map_err(|e| error!(InvalidModel, "can't read {}: {e}", model.display()))?);
-    let module = import::import(model, &crate::Request::default())
-        .map(|it| it.1)
+    let module = import::tflite::import(bytes.clone(), &import::Options::new(&Request::default())?)
         .map_err(|cause| cause.within(model.display()))?;
     let runtime = LiteRt::open(library, threads)?;
     runtime.load(&bytes)?.run()?;
