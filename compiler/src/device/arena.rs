@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Result,
-    ir::{DType, Graph, Module, Node, Op, Value},
+    ir::{DType, Graph, Module, Node, Op, PadMode, Value},
     tflite::{self, Builtin},
 };
 
@@ -70,9 +70,12 @@ fn constants(graph: &Graph) -> usize {
 fn plan(graph: &Graph) -> (Lifetimes, Packing) {
     let lifetimes = Lifetimes::of(graph);
     let tensors = lifetimes.buffers.len();
-    let buffers = with_scratch(graph, &lifetimes.buffers);
+    let mut buffers = with_scratch(graph, &lifetimes.buffers);
     let mut packing = Packing::best(&buffers);
     packing.offsets.truncate(tensors);
+    buffers.extend(graph.nodes().enumerate().filter_map(|(at, node)| {
+        Some(Buffer { bytes: aligned(optimised_scratch(graph, node)? as u64), first: at, last: at })
+    }));
     let ends = packing.offsets.iter().zip(&buffers).filter_map(|(offset, buffer)| Some((*offset)? + buffer.bytes));
     packing.bytes = ends.max().unwrap_or(0);
     (lifetimes, packing.with_first_fit(&buffers, &largest_first(&buffers, tensors)))
@@ -96,29 +99,33 @@ fn largest_first(buffers: &[Buffer], from: usize) -> Vec<usize> {
     (from..buffers.len()).sorted_by_key(|&index| buffers[index].bytes).rev().collect()
 }
 
-/// What a kernel borrows while it runs: the more of the reference kernel's and CMSIS-NN's needs.
+/// What a reference kernel borrows while it runs.
 fn scratch(graph: &Graph, node: &Node) -> Vec<u64> {
     let (Some(&x), Some(&y)) = (node.inputs.first(), node.outputs.first()) else { return Vec::new() };
-    let dims = |value: Value| graph.shape(value).nominal().into_iter().map(|size| size as u64).collect_vec();
-    let (is_integer, outputs) = (graph.dtype(x).is_integer(), dims(y).iter().product::<u64>());
-    let unpacked = node.inputs.get(1).filter(|&&w| graph.dtype(w) == DType::I4).map(|&w| dims(w).iter().product());
-    let sizes = match (&node.op, node.inputs.get(1).map(|&weights| dims(weights)).as_deref()) {
-        // Two columns of the unrolled input, widened to int16.
-        (Op::Conv { .. }, Some(&[_, height, width, depth])) if is_integer && height * width > 1 => {
-            vec![4 * (height * width * depth).next_multiple_of(4)]
-        }
-        (Op::DepthwiseConv { .. }, Some(&[_, height, width, channels])) if is_integer && (height, width) != (3, 3) => {
-            vec![2 * height * width * channels]
-        }
-        (Op::TransposeConv { .. }, _) if is_integer => vec![outputs * 4 * graph.dtype(x).size() as u64],
-        (Op::Pool { .. }, _) if is_integer => vec![4 * dims(x)[3]],
-        (Op::Reduce { .. }, _) => {
-            vec![4 * graph.rank(x) as u64, 4 * graph.rank(x) as u64, u64::from(is_integer) * 4 * outputs]
-        }
-        (Op::Pad { .. }, _) if tflite::builtin_of(graph, node) == Some(Builtin::MirrorPad) => vec![32, 32],
+    let elements = |value: Value| graph.shape(value).elements().nominal() as u64;
+    let accumulators = if graph.dtype(x).is_integer() { 4 * elements(y) } else { 0 };
+    let unpacked = node.inputs.get(1).copied().filter(|&weights| graph.dtype(weights) == DType::I4).map(elements);
+    let sizes = match node.op {
+        Op::TransposeConv { .. } => vec![accumulators * graph.dtype(x).size() as u64],
+        Op::Reduce { .. } => vec![4 * graph.rank(x) as u64, 4 * graph.rank(x) as u64, accumulators],
+        Op::Pad { mode: PadMode::Reflect | PadMode::Symmetric, .. } => vec![32, 32],
         _ => Vec::new(),
     };
     sizes.into_iter().chain(unpacked).collect()
+}
+
+/// What CMSIS-NN's kernel borrows besides. The plan leaves no room for it, so that builds without it lose nothing.
+fn optimised_scratch(graph: &Graph, node: &Node) -> Option<usize> {
+    let x = node.inputs.first().copied().filter(|&x| graph.dtype(x).is_integer())?;
+    match (&node.op, node.inputs.get(1).map(|&weights| graph.shape(weights).nominal()).as_deref()) {
+        // Two columns of the unrolled input, widened to int16.
+        (Op::Conv { .. }, Some(&[_, height, width, depth])) => Some(4 * (height * width * depth).next_multiple_of(4)),
+        (Op::DepthwiseConv { .. }, Some(&[_, height, width, channels])) if (height, width) != (3, 3) => {
+            Some(2 * height * width * channels)
+        }
+        (Op::Pool { .. }, _) => Some(4 * graph.shape(x).last()?.nominal()),
+        _ => None,
+    }
 }
 
 /// What a kernel keeps for the model's lifetime: its parsed options, and what it prepares.

@@ -38,7 +38,7 @@ fn results(module: &Module) -> Vec<f64> {
         Tensor::from_f64s(graph.dtype(input), &dims, values.collect_vec())
     };
     let outputs =
-        Program::new(graph).unwrap().run(&graph.inputs().iter().map(input).collect_vec(), &mut State::new(&[]));
+        Program::new(graph).run(&graph.inputs().iter().map(input).collect_vec(), &mut State::new(&[]));
     outputs.unwrap().iter().flat_map(Tensor::to_f64s).collect()
 }
 
