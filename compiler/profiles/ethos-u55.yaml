@@ -9,6 +9,7 @@ spec:
     - "Vela's Ethos_U55_High_End_Embedded system: 500 MHz, SRAM at 4 GB/s, and flash at 0.5 GB/s"
     - "The CPU's ops: TFLite Micro's micro_mutable_op_resolver.h. Types and ranks: those that its kernels accept"
     - "Assumed: the CPU does two int8 multiply-accumulates a cycle, and starting the NPU takes 10 us"
+    - "Assumed, as Vela estimates for MLPerf Tiny: the NPU reaches 60% of its peak, and weights compress to 75%"
   runtime: Vela
   processors:
     - name: cpu
@@ -73,14 +74,14 @@ spec:
           types: *quantized
       transfer: {overhead: 5000, perByte: 0}
       rates:
-        - {ops: [FULLY_CONNECTED], kernel: vector, overhead: 1000, perWeight: 2}
+        - {ops: [FULLY_CONNECTED], kernel: vector, overhead: 1000, perWeight: 1.5}
         - ops: [CONV_2D, TRANSPOSE_CONV, FULLY_CONNECTED, BATCH_MATMUL]
           tileRows: 2
           tileColumns: 8
           overhead: 1000
-          perOperation: 0.0156
+          perOperation: 0.026
           perByte: 0.25
-        - {ops: [DEPTHWISE_CONV_2D], tileColumns: 8, overhead: 1000, perOperation: 0.125, perByte: 0.25}
+        - {ops: [DEPTHWISE_CONV_2D], tileColumns: 8, overhead: 1000, perOperation: 0.21, perByte: 0.25}
         - {ops: [SOFTMAX], overhead: 10000, perOperation: 30}
         - {ops: [RESHAPE]}
         - {overhead: 1000, perOperation: 0.25, perByte: 0.25}

@@ -93,6 +93,9 @@ fn rates(samples: &[Sample], overhead: f64) -> Vec<Rate> {
             ..fit(&samples)
         }));
     }
+    rates.iter_mut().for_each(|rate| rate.overhead = rate.overhead.max(rounded(overhead)));
+    // Within a model a reshape copies nothing, which a probe of one op can't show.
+    rates.push(Rate { ops: vec!["RESHAPE".into()], overhead: rounded(overhead), ..Rate::default() });
     // What is left has only plain kernels, so it is as slow as the slower simple ops.
     let simple = samples.iter().filter(|(work, _)| work.depth == 1.0 && work.outputs > 1e4);
     let per_element = simple.map(|(work, nanos)| nanos / work.outputs).collect_vec();

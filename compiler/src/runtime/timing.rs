@@ -12,7 +12,7 @@ use crate::{
     tflite,
 };
 
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 9;
 const FEWEST_ROUNDS: usize = 3;
 /// No further round starts after this, so a slow device still ends within minutes.
 const PATIENCE: Duration = Duration::from_secs(150);
