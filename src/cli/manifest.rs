@@ -7,10 +7,7 @@ use std::{
     path::Path,
 };
 
-use k8s_openapi::{
-    ByteString,
-    api::core::v1::{ConfigMap, Secret},
-};
+use base64::{Engine, engine::general_purpose::STANDARD};
 use kube::Resource;
 use modelkiln_compiler::{Profile, yaml};
 use serde::{
@@ -27,6 +24,7 @@ use crate::{
 const MAX_BYTES: u64 = 16 << 20;
 
 type Data = BTreeMap<String, Vec<u8>>;
+type Values = BTreeMap<String, String>;
 
 #[derive(Default)]
 pub(super) struct Manifest {
@@ -50,6 +48,15 @@ struct Header {
 struct Metadata {
     #[serde(default)]
     name: String,
+}
+
+/// A ConfigMap or a Secret.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct DataDocument {
+    data: Values,
+    binary_data: Values,
+    string_data: Values,
 }
 
 /// A Model, whose top level is as strict as its spec: a field indented too little must not be lost.
@@ -77,7 +84,7 @@ impl Manifest {
     }
 
     fn parse(text: &str, wanted: Option<&str>) -> Result<Self> {
-        let (mut manifest, mut models) = (Self::default(), Vec::new());
+        let (mut manifest, mut models, mut ignored) = (Self::default(), Vec::new(), Vec::new());
         for document in Document::split(text) {
             let Some(Header { api_version, kind, metadata: Metadata { name } }) = document.parse()? else { continue };
             match kind.as_str() {
@@ -86,19 +93,20 @@ impl Manifest {
                     manifest.profiles.insert(name, document.read(Profile::from_yaml)?.1);
                 }
                 "ConfigMap" => {
-                    let map: ConfigMap = document.parse()?;
-                    manifest.config_maps.insert(name, merged(map.binary_data, map.data));
+                    let map: DataDocument = document.parse()?;
+                    manifest.config_maps.insert(name.clone(), merged(&name, map.binary_data, map.data)?);
                 }
                 "Secret" => {
-                    let secret: Secret = document.parse()?;
-                    manifest.secrets.insert(name, merged(secret.data, secret.string_data));
+                    let secret: DataDocument = document.parse()?;
+                    manifest.secrets.insert(name.clone(), merged(&name, secret.data, secret.string_data)?);
                 }
-                _ => {}
+                _ => ignored.push(format!("; found {kind:?} of {api_version:?}")),
             }
         }
         let names = models.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
         if models.is_empty() {
-            return Err(Refusal::invalid(format_args!("no document is a Model of {}", Model::api_version(&()))));
+            let (version, found) = (Model::api_version(&()), ignored.into_iter().take(5).collect::<String>());
+            return Err(Refusal::invalid(format_args!("no document has kind: Model and apiVersion: {version}{found}")));
         }
         models.retain(|(name, _)| wanted.is_none_or(|wanted| wanted == name));
         let [(_, document)] = &models[..] else {
@@ -156,9 +164,13 @@ fn unknown_profile(message: String) -> Refusal {
     Refusal::new("UnknownProfile", message)
 }
 
-fn merged(binary: Option<BTreeMap<String, ByteString>>, text: Option<BTreeMap<String, String>>) -> Data {
-    let binary = binary.into_iter().flatten().map(|(key, value)| (key, value.0));
-    binary.chain(text.into_iter().flatten().map(|(key, value)| (key, value.into()))).collect()
+/// One map of a ConfigMap's or a Secret's two. Kustomize breaks base64 into lines, which the API server accepts.
+fn merged(name: &str, encoded: Values, plain: Values) -> Result<Data> {
+    let decoded = encoded.into_iter().map(|(key, value)| match STANDARD.decode(value.replace(['\r', '\n'], "")) {
+        Ok(bytes) => Ok((key, bytes)),
+        Err(_) => Err(Refusal::invalid(format_args!("the key {key:?} of {name:?} is not base64"))),
+    });
+    decoded.chain(plain.into_iter().map(|(key, value)| Ok((key, value.into())))).collect()
 }
 
 /// A manifest or a profile. `-` is standard input.
@@ -212,7 +224,8 @@ mod tests {
     use super::*;
 
     const HEAD: &str = "apiVersion: modelkiln.dev/v1alpha1\nkind: Model\nmetadata: {name: a}\n";
-    const MAP: &str = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: ops}\ndata: {ops.kir: text}\n";
+    const MAP: &str =
+        "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: ops}\nbinaryData: {ops.kir: \"dGV4\\ndA==\"}\n";
 
     fn refusal(text: &str) -> String {
         Manifest::parse(text, None).err().unwrap().message

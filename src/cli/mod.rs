@@ -27,7 +27,7 @@ Exit status: 0 done, 1 refused with the cause on standard error, 2 wrong usage."
 
 /// Compiles SavedModel, GraphDef, ONNX and TFLite files into one checked .tflite per device.
 #[derive(Parser)]
-#[command(name = "kiln", version, after_help = EXAMPLES, max_term_width = 120)]
+#[command(name = "kiln", bin_name = "kiln", version, after_help = EXAMPLES, max_term_width = 120)]
 struct Cli {
     #[command(subcommand)]
     command: Command,

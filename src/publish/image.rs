@@ -7,6 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use flate2::{Compression, read::GzEncoder};
 use oci_spec::image::MediaType;
 use reqwest::Body;
 use serde_json::json;
@@ -47,7 +48,7 @@ async fn push_blobs(registry: &mut Registry, source_digest: &str, bundle: &Bundl
     registry.put_blob(&layer.digest, layer.size, || layer.body()).await?;
 
     // The format demands a platform, though a model has none.
-    let rootfs = json!({"type": "layers", "diff_ids": [layer.digest]});
+    let rootfs = json!({"type": "layers", "diff_ids": [layer.unpacked_digest]});
     let config =
         Bytes::from(json!({"architecture": "amd64", "os": "linux", "config": {}, "rootfs": rootfs}).to_string());
     let config_digest = digest::of_bytes(&config);
@@ -57,7 +58,7 @@ async fn push_blobs(registry: &mut Registry, source_digest: &str, bundle: &Bundl
         "schemaVersion": 2,
         "mediaType": MediaType::ImageManifest,
         "config": {"mediaType": MediaType::ImageConfig, "digest": config_digest, "size": config.len()},
-        "layers": [{"mediaType": MediaType::ImageLayer, "digest": layer.digest, "size": layer.size}],
+        "layers": [{"mediaType": MediaType::ImageLayerGzip, "digest": layer.digest, "size": layer.size}],
         "annotations": {
             "modelkiln.dev/artifact-digest": bundle.digest,
             "modelkiln.dev/device": bundle.device,
@@ -67,17 +68,18 @@ async fn push_blobs(registry: &mut Registry, source_digest: &str, bundle: &Bundl
     Ok(manifest.to_string().into())
 }
 
-/// A tar file, not compressed, since weights hardly shrink.
+/// A tar file, compressed lightly: weights hardly shrink, but some tools take only gzip.
 struct Layer {
     file: NamedTempFile,
     digest: String,
     size: u64,
+    unpacked_digest: String,
 }
 
 impl Layer {
     fn pack(members: &[(String, PathBuf)]) -> io::Result<Self> {
-        let file = NamedTempFile::new()?;
-        let mut archive = tar::Builder::new(BufWriter::new(file.as_file()));
+        let (plain, file) = (NamedTempFile::new()?, NamedTempFile::new()?);
+        let mut archive = tar::Builder::new(BufWriter::new(plain.as_file()));
         for (name, path) in members {
             let content = File::open(path)?;
             let mut header = tar::Header::new_gnu();
@@ -88,7 +90,8 @@ impl Layer {
             archive.append_data(&mut header, name, content)?;
         }
         archive.into_inner()?.flush()?;
-        Ok(Self { digest: digest::of_file(file.path())?, size: file.as_file().metadata()?.len(), file })
+        let size = io::copy(&mut GzEncoder::new(plain.reopen()?, Compression::fast()), &mut file.as_file())?;
+        Ok(Self { digest: digest::of_file(file.path())?, size, unpacked_digest: digest::of_file(plain.path())?, file })
     }
 
     fn body(&self) -> Option<Body> {
