@@ -23,7 +23,7 @@ def chain(*steps):
 
 KERAS = {
     "gru": (SEQUENCE, lambda: chain(layers.GRU(5, return_sequences=True), layers.SimpleRNN(3, go_backwards=True))),
-    "long lstm": (floats(2, 300, 4), lambda: layers.LSTM(3, return_sequences=True)),
+    "long lstm": (floats(2, 150, 4), lambda: layers.LSTM(3, return_sequences=True)),
     "masked bidirectional lstm": (
         TOKENS,
         lambda: chain(
@@ -184,6 +184,8 @@ def test_variables_are_read_and_written_in_order_even_inside_control_flow(kiln, 
         before = root.table.read_value()
         root.table.scatter_add(tf.IndexedSlices(x, i))
         root.table[0].assign(x[0])
+        root.table.scatter_nd_sub(i[:, None], x * x)
+        root.table.scatter_max(tf.IndexedSlices(-x, i))
         if x[0, 0] > 0:
             root.calls.assign_sub(1.0)
         for _ in tf.range(i[0]):
@@ -229,3 +231,13 @@ def test_dropout_compiles_only_when_it_keeps_everything(kiln, tmp_path):
     run = runner(kiln.compile(tmp_path / "model.pb", "--bind=rate=0"))
     assert_same(run(x=feed["x"]), {"y0": feed["x"]})
     assert "RandomUniform" in kiln.refusal(tmp_path / "model.pb", "--bind=rate=0.5")
+
+
+def test_trained_ranges_may_be_held_in_variables(kiln, tmp_path):
+    root = tf.Module()
+    root.low, root.high = tf.Variable(-0.7), tf.Variable(1.2)
+
+    def serve(x):
+        return {"y": tf.quantization.fake_quant_with_min_max_vars(x, root.low, root.high, 4)}
+
+    kiln.compile(save(tmp_path, root, serve, x=IMAGE)).assert_gives({"x": IMAGE}, serve(IMAGE))

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
+from flatbuffers import flexbuffers
 from tensorflow_cases import floats, graph_matches, ints, save_graph
 
 raw, nn, v1 = tf.raw_ops, tf.nn, tf.compat.v1
@@ -25,6 +27,17 @@ def parts(z):
 
 def pairs(*lists):
     return [(a, b) for a in lists[0] for b in lists[1]]
+
+
+def lists(x, i):
+    typed = {"element_shape": [4], "element_dtype": tf.float32}
+    rows = raw.TensorListFromTensor(tensor=x, element_shape=[4])
+    pushed = raw.TensorListPushBack(input_handle=raw.EmptyTensorList(max_num_elements=-1, **typed), tensor=x[i])
+    shorter, last = raw.TensorListPopBack(input_handle=rows, element_shape=[4], element_dtype=tf.float32)
+    longer = raw.TensorListResize(input_handle=rows, size=4 + i)
+    scattered = raw.TensorListScatterIntoExistingList(input_handle=rows, tensor=-x[:2], indices=[2, i])
+    stacks = [raw.TensorListStack(input_handle=handle, **typed) for handle in (pushed, shorter, longer, scattered)]
+    return stacks, last, raw.TensorListLength(input_handle=longer)
 
 
 CASES = {
@@ -378,7 +391,13 @@ CASES = {
     ),
     "stored weights": (
         lambda x: [
-            x + raw.Dequantize(input=tf.constant([0, 7, 100, 127], t), min_range=-1.3, max_range=2.0, mode=mode)
+            x
+            + raw.Dequantize(
+                input=tf.constant(np.uint8([0, 7, 100, 127]).view(t.as_numpy_dtype)),
+                min_range=-1.3,
+                max_range=2.0,
+                mode=mode,
+            )
             for t, mode in pairs((tf.quint8, tf.qint8), ("MIN_COMBINED", "MIN_FIRST", "SCALED"))
         ],
         X,
@@ -456,6 +475,20 @@ CASES = {
         Y,
         floats(3, 2),
     ),
+    "more bits": (each("BitwiseAnd BitwiseOr"), WHOLE, DIVISORS),
+    "scatters of extremes": (
+        lambda x, i, u: [f(x, i, u) for f in (tf.tensor_scatter_nd_min, tf.tensor_scatter_nd_max)],
+        X,
+        np.int32([[1, 2], [1, 2]]),
+        floats(2, 4),
+    ),
+    "suppression with scores": (
+        lambda b, s: tf.image.non_max_suppression_with_scores(b, s, 6, 0.3, 0.0),
+        floats(12, 4),
+        floats(12),
+    ),
+    "int64 bounds": (lambda x, i: tf.strided_slice(x, i, np.int64([2**63 - 1])), Y, np.int64([1])),
+    "lists": (lists, Y, np.int32(1)),
     "annotations": (
         lambda x: [
             tf.stop_gradient(x)
@@ -509,3 +542,69 @@ def test_an_attribute_that_is_not_understood_is_refused(kiln, tmp_path):
 
     save_graph(tmp_path, make, {"x": X})
     assert "ceiling" in kiln.refusal(tmp_path / "model.pb", "--output-tensor=y0")
+
+
+def test_channels_first_layers_match_their_channels_last_twins(kiln, tmp_path):
+    kernel = floats(3, 2, 4, 4)
+
+    def make(x, layout="NCHW"):
+        x = nn.conv2d(x, kernel, (2, 1), "SAME", layout)
+        x = nn.max_pool2d(x, (1, 2), (1, 2), "VALID", layout)
+        return nn.depth_to_space(x, 2, data_format=layout)
+
+    save_graph(tmp_path, make, feed := {"x": IMAGE.transpose(0, 3, 1, 2).copy()})
+    kiln.compile(tmp_path / "model.pb").assert_gives(feed, {"y0": tf.transpose(make(IMAGE, "NHWC"), (0, 3, 1, 2))})
+
+
+UNKNOWN_OP = """
+node { name: "x" op: "Placeholder"
+       attr { key: "dtype" value { type: DT_FLOAT } } attr { key: "shape" value { shape { dim { size: 2 } } } } }
+node { name: "y" op: "Boost" input: "x" device: "/device:TPU:0" attr { key: "T" value { type: DT_FLOAT } } %s }
+"""
+
+
+def test_a_decomposition_defines_an_unknown_op(kiln, tmp_path):
+    (source := tmp_path / "model.pbtxt").write_text(UNKNOWN_OP % 'attr { key: "gain" value { f: 3 } }')
+    (ops := tmp_path / "ops.kir").write_text("kir 1\nfunction Boost(x, gain = 1.0) { return x * gain }")
+    assert "Boost" in kiln.refusal(source)
+    kiln.compile(source, "--decompositions", ops).assert_gives({"x": (x := floats(2))}, {"y": x * 3})
+
+
+def test_a_custom_op_gets_its_attributes_as_a_flexbuffer(kiln, tmp_path):
+    values = {
+        "z": "f: 0.5",
+        "a": "i: -7",
+        "on": "b: true",
+        "s": 's: "hi"',
+        "l": "list { i: [1, 2] }",
+        "w": 'list { s: "a" }',
+    }
+    attributes = " ".join(f'attr {{ key: "{key}" value {{ {value} }} }}' for key, value in values.items())
+    (source := tmp_path / "model.pbtxt").write_text(UNKNOWN_OP % attributes)
+    model = schema.ModelT.InitFromPackedBuf(kiln.compile(source, "--custom-op=Boost").path.read_bytes())
+    (operator,) = model.subgraphs[0].operators
+    wanted = {"z": 0.5, "a": -7, "on": True, "s": "hi", "l": [1, 2], "w": ["a"]}
+    assert flexbuffers.Loads(bytes(operator.customOptions)) == wanted
+
+
+@pytest.mark.parametrize(
+    ("text", "saying"),
+    [
+        (
+            'node { name: "y" op: "f" } '
+            'library { function { signature { name: "f" output_arg { name: "r" } } node_def { name: "r" op: "f" } } }',
+            "nested",
+        ),
+        (
+            'node { name: "y" op: "Const" '
+            'attr { key: "value" value { tensor { dtype: DT_FLOAT tensor_shape { dim { size: 900000000 } } } } } }',
+            "too large",
+        ),
+        ('node { name: "y" op: "VariableV2" }', "freeze"),
+        ('node { name: "y" op: "Relu" input: "nowhere" }', "nowhere"),
+        ('node { name: "y" op: "RecvTPUEmbeddingActivations" }', "RecvTPUEmbeddingActivations"),
+    ],
+)
+def test_a_graph_that_cannot_run_is_refused_with_the_cause(kiln, tmp_path, text, saying):
+    (source := tmp_path / "model.pbtxt").write_text(text)
+    assert saying in kiln.refusal(source, "--output-tensor=y")

@@ -61,7 +61,7 @@ impl Node {
     }
 
     /// The nodes that must run before this one.
-    pub fn predecessors(&self) -> impl DoubleEndedIterator<Item = NodeIndex> {
+    fn predecessors(&self) -> impl Iterator<Item = NodeIndex> {
         self.inputs.iter().map(|port| port.node).chain(self.controls.iter().copied())
     }
 }
@@ -77,6 +77,8 @@ pub(super) struct Region {
 #[derive(Default)]
 pub(super) struct Graph {
     pub nodes: Vec<Node>,
+    /// The nodes that look like results. Not for functions, which name theirs.
+    pub ends: Vec<NodeIndex>,
     names: FxHashMap<String, NodeIndex>,
 }
 
@@ -84,7 +86,20 @@ impl Graph {
     pub fn new(definitions: Vec<NodeDef>, library: &Library) -> Result<Self> {
         let mut graph = Self::default();
         graph.link(definitions, library)?;
+        graph.ends = graph.unread();
+        frames::structure(&mut graph)?;
         Ok(graph)
+    }
+
+    /// The nodes that compute something which no other node reads, but for what savers and control flow leave behind.
+    fn unread(&self) -> Vec<NodeIndex> {
+        let read: FxHashSet<NodeIndex> = self.nodes.iter().flat_map(Node::predecessors).collect();
+        let is_result = |node: &Node| {
+            let is_leftover = matches!(&*node.op, "Assert" | "Exit" | "Switch") || node.name.starts_with("save/");
+            let is_pivot = |input: &Port| self.nodes[input.node].op == "Switch";
+            !is_leftover && !ops::may_write(&node.op) && node.inputs.first().is_some_and(|input| !is_pivot(input))
+        };
+        (0..self.nodes.len()).filter(|node| !read.contains(node) && is_result(&self.nodes[*node])).collect()
     }
 
     fn link(&mut self, definitions: Vec<NodeDef>, library: &Library) -> Result<()> {
@@ -103,7 +118,7 @@ impl Graph {
                 }
             }
         }
-        frames::structure(self)
+        Ok(())
     }
 
     fn declare(&mut self, node: Node) -> Result<NodeIndex> {
@@ -189,6 +204,7 @@ impl Function {
             body.parameters.push(Port::first(graph.declare(Node::new(&input.name, PARAMETER))?));
         }
         graph.link(definition.nodes, library)?;
+        frames::structure(&mut graph)?;
         let find = |name: &str| {
             graph.resolve(name, library).ok_or_else(|| error!(InvalidModel, "its result {name:?} is not in the graph"))
         };

@@ -3,12 +3,10 @@
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
-use rustc_hash::FxHashSet;
 
 use super::{
     Program,
-    graph::{Node, Port, Region},
-    ops,
+    graph::{Port, Region},
     proto::{self, TensorInfo},
 };
 use crate::{
@@ -47,7 +45,7 @@ impl Interface {
         if let Some(name) = request.signatures.iter().find(|name| *name != DEFAULT_SIGNATURE) {
             refuse!(InvalidSpec, "a GraphDef has no signature {name:?}: choose its outputs with --output-tensor");
         }
-        let ends = || unread(nodes).map(|node| node.name.clone()).collect_vec();
+        let ends = || program.graph.ends.iter().map(|&node| nodes[node].name.clone()).collect_vec();
         let names = if request.outputs.is_empty() { ends() } else { request.outputs.clone() };
         ensure!(!names.is_empty(), InvalidModel, "the graph has no clear output: name one with --output-tensor");
         let output = |name: &String| {
@@ -121,16 +119,4 @@ impl Edge {
 fn declared(shape: Option<&proto::Shape>) -> Option<Vec<DeclaredDim>> {
     let dim = |size: i64| size.try_into().map_or(DeclaredDim::Free(String::new()), DeclaredDim::Fixed);
     Some(shape?.sizes()?.into_iter().map(dim).collect())
-}
-
-/// The nodes that compute something which no other node reads.
-fn unread(nodes: &[Node]) -> impl Iterator<Item = &Node> {
-    let inside =
-        |node: &Node| node.regions.iter().flat_map(|region| &region.results).map(|port| port.node).collect_vec();
-    let read: FxHashSet<_> = nodes.iter().flat_map(|node| node.predecessors().chain(inside(node))).collect();
-    let is_result = |node: &Node| {
-        let housekeeping = matches!(&*node.op, "Assert" | "IdentityN" | "SaveV2") || ops::may_write(&node.op);
-        !node.inputs.is_empty() && !housekeeping && !node.name.starts_with("save/")
-    };
-    nodes.iter().enumerate().filter(move |(index, node)| !read.contains(index) && is_result(node)).map(|(_, node)| node)
 }
