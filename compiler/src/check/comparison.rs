@@ -22,9 +22,6 @@ const DISTURBED_RUNS: u64 = 6;
 /// Below this ratio the report warns, whatever the budget.
 const POOR_DB: f64 = 10.0;
 
-/// Seeded inputs are made only up to this size.
-const MAX_INPUT_BYTES: usize = 1 << 30;
-
 /// Why the check ended early.
 pub(super) enum Stop {
     Refused(Error),
@@ -142,10 +139,6 @@ impl<'a> Comparison<'a> {
                 Some(obstacle) => Err(error!(InvalidSpec, "the source can't run sample {index}: {obstacle}").into()),
                 None => Ok(()),
             };
-        }
-        let sizes = source.graph.inputs().iter().map(|&input| source.graph.ty(input).nominal_bytes());
-        if sizes.fold(0, usize::saturating_add) > MAX_INPUT_BYTES {
-            return Err(Stop::Skipped(format!("the inputs take over {} GiB", MAX_INPUT_BYTES >> 30)));
         }
         let mut last_obstacle = String::new();
         for style in STYLES {

@@ -26,7 +26,7 @@ use crate::{
     Device, Input, Progress, Request, Result,
     error::{ensure, error},
     import,
-    ir::{DType, Dim, Graph, Module, Op, Signature, Tensor, Type},
+    ir::{DType, Dim, Graph, Module, Signature, Tensor, Type},
     report::{DeviceReport, Verification},
 };
 
@@ -64,9 +64,8 @@ fn compare(
     progress: &dyn Progress,
 ) -> Result<(), Stop> {
     let feeds = plan::feeds(source, device, request)?;
-    let graphs = source.all_graphs().into_iter().chain(artifact.all_graphs());
-    if let Some(node) = graphs.flat_map(Graph::nodes).find(|node| matches!(node.op, Op::Opaque(_))) {
-        return Err(Stop::Skipped(format!("node {:?} passes through, and only the runtime can run it", node.name)));
+    if let Some(reason) = plan::obstacle(source).or_else(|| plan::obstacle(artifact)) {
+        return Err(Stop::Skipped(reason));
     }
     let pairs = source.signatures.iter().map(|signature| Ok((signature, counterpart(signature, artifact, device)?)));
     let mut comparison = Comparison::new(source, artifact, pairs.collect::<Result<_>>()?, device);

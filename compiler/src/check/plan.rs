@@ -19,6 +19,12 @@ use crate::{
 const SEEDED: (usize, usize, usize) = (1 << 30, 1, 4);
 const CALIBRATION: (usize, usize, usize) = (1 << 35, 4, 32);
 
+/// One run of a model this costly would take minutes.
+const MAX_WORK: usize = 1 << 42;
+
+/// Seeded inputs are made only up to this size.
+const MAX_INPUT_BYTES: usize = 1 << 30;
+
 /// What one signature is run on.
 pub(super) enum Feed {
     /// These samples of a file.
@@ -66,6 +72,23 @@ pub(super) fn feeds(source: &Module, device: &Device, request: &Request) -> Resu
         }
     };
     source.signatures.iter().enumerate().map(feed).collect()
+}
+
+/// What keeps the check from running at all, if anything does.
+pub(super) fn obstacle(module: &Module) -> Option<String> {
+    let mut nodes = module.all_graphs().into_iter().flat_map(Graph::nodes);
+    if let Some(node) = nodes.find(|node| matches!(node.op, Op::Opaque(_))) {
+        return Some(format!("node {:?} passes through, and only the runtime can run it", node.name));
+    }
+    let is_huge = |Signature { graph, .. }: &&Signature| {
+        let sizes = graph.inputs().iter().map(|&input| graph.ty(input).nominal_bytes());
+        sizes.fold(0, usize::saturating_add) > MAX_INPUT_BYTES || work(graph) > MAX_WORK
+    };
+    module
+        .signatures
+        .iter()
+        .find(is_huge)
+        .map(|signature| format!("signature {:?} is too large to run", signature.name))
 }
 
 /// A misspelt output would go unchecked, so every key must mean something.

@@ -12,6 +12,7 @@ const LIMIT_DB: f64 = 200.0;
 /// How far behind an output its concatenation may lie, in nodes, and how many parts it may have.
 const MAX_DEPTH: usize = 8;
 const MAX_PARTS: usize = 256;
+const MAX_ELEMENTS: usize = 1 << 26;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Power {
@@ -90,7 +91,8 @@ impl Meter {
 
 /// Tells which part each element of a value came from, by running the ops that arranged it on the parts' numbers.
 fn label(graph: &Graph, value: Value, depth: usize, parts: &mut Vec<String>) -> Option<Tensor> {
-    let node = graph.producer(value).filter(|_| depth < MAX_DEPTH)?;
+    let is_small = graph.shape(value).elements().nominal() <= MAX_ELEMENTS;
+    let node = graph.producer(value).filter(|_| depth < MAX_DEPTH && is_small)?;
     let operands: Vec<Tensor> = match &node.op {
         Op::Concat { .. } if parts.len() + node.inputs.len() <= MAX_PARTS => {
             let whole_part = |part: Value, parts: &mut Vec<String>| {
