@@ -81,6 +81,8 @@ def test_a_damaged_file_is_refused(kiln, model, arrays, npz):
     path.write_bytes(data.replace(arrays["x"].tobytes()[:4], bytes(4)))
     assert "checksum" in kiln.refusal(model, "--check", path).lower()
     path.write_bytes(data[: len(data) // 2])
+    assert "damaged" in kiln.refusal(model, "--check", path)
+    path.write_bytes(b"x,n\n1,2\n")
     assert "not an .npz file" in kiln.refusal(model, "--check", path)
 
 
