@@ -17,7 +17,9 @@ use crate::{
 
 /// Multiplications that the check may spend on each side, and the fewest and the most samples that it takes.
 const SEEDED: (usize, usize, usize) = (1 << 30, 1, 4);
-const CALIBRATION: (usize, usize, usize) = (1 << 35, 4, 32);
+const CALIBRATION: (usize, usize, usize) = (1 << 33, 4, 32);
+/// Where a budget rests on the figure, it is worth more samples.
+const BUDGETED: (usize, usize, usize) = (1 << 35, 4, 32);
 
 /// One run of a model this costly would take minutes.
 const MAX_WORK: usize = 1 << 42;
@@ -63,7 +65,8 @@ pub(super) fn feeds(source: &Module, device: &Device, request: &Request) -> Resu
             Ok(Feed::File(samples, indices))
         } else if let Some(path) = calibration.filter(|_| serves(&calibrated, at)) {
             let samples = Samples::open(path, signature, &request.channels_last)?;
-            let count = affordable(CALIBRATION).min(samples.len());
+            let effort = if device.budget.min_snr_db.is_some() { BUDGETED } else { CALIBRATION };
+            let count = affordable(effort).min(samples.len());
             let indices = (0..count).map(|nth| nth * samples.len() / count).collect();
             Ok(Feed::File(samples, indices))
         } else {

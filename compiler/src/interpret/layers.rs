@@ -244,8 +244,10 @@ fn depthwise(x: &Tensor, weights: &Tensor, window: &Window, dims: &[usize], out:
 #[inline(always)]
 fn accumulate(sums: &mut [f32], pixel: &[f32], filter: &[f32], multiplier: usize) {
     if multiplier == 1 {
-        for ((sum, x), weight) in sums.iter_mut().zip(pixel).zip(filter) {
-            *sum += x * weight;
+        // Indexed, since zipping costs a call per pixel here: it is not inlined into code for wider vectors.
+        let (pixel, filter) = (&pixel[..sums.len()], &filter[..sums.len()]);
+        for channel in 0..sums.len() {
+            sums[channel] += pixel[channel] * filter[channel];
         }
     } else {
         for ((sums, x), filter) in sums.chunks_exact_mut(multiplier).zip(pixel).zip(filter.chunks_exact(multiplier)) {
