@@ -30,7 +30,9 @@ def expected(path, feed):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options)
-    return {output.name: np.asarray(y) for output, y in zip(session.get_outputs(), session.run(None, feed), strict=True)}
+    return {
+        output.name: np.asarray(y) for output, y in zip(session.get_outputs(), session.run(None, feed), strict=True)
+    }
 
 
 def assert_matches(kiln, path, feeds, *flags, tolerance=1e-4):

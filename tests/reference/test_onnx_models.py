@@ -9,7 +9,8 @@ from onnxruntime import quantization
 
 LOOP = """
     go = Constant<value=bool {{1}}>()  limit = Constant<value_float=40.0>()  {count}
-    y, y1 = Loop(n, go, x) <body = step (int64 i, bool on, float[2,3] v) => (bool more, float[2,3] next, float[2,3] row) {{
+    y, y1 = Loop(n, go, x) <body = step (int64 i, bool on, float[2,3] v) => (bool more, float[2,3] next,
+        float[2,3] row) {{
         f = Cast<to=1>(i)  row = Mul(v, f)  grown = Abs(v)  same = Abs(x)  next = Add(grown, same)
         total = ReduceSum<keepdims=0>(next)  {more}
     }}>"""
@@ -22,17 +23,20 @@ CONTROL = {
     "a long loop": LOOP.format(count="n = Constant<value_int=90>()", more="more = Identity(on)"),
     "a loop that the data ends": LOOP.format(count="n = Constant<value_int=90>()", more="more = Less(total, limit)"),
     "a loop that the data counts": LOOP.format(
-        count="best = ArgMax<axis=1>(x)  s = ReduceSum<keepdims=0>(best)  one = Constant<value_int=1>()  n = Add(s, one)",
+        count="best = ArgMax<axis=1>(x)  s = ReduceSum<keepdims=0>(best)  "
+        "one = Constant<value_int=1>()  n = Add(s, one)",
         more="more = Identity(on)",
     ),
     "a loop that fills a sequence": """
         n = Constant<value_int=70>()  go = Constant<value=bool {1}>()  none = SequenceEmpty()
-        all = Loop(n, go, none) <body = step (int64 i, bool on, seq(float[2,3]) s) => (bool more, seq(float[2,3]) next) {
+        all = Loop(n, go, none) <body = step (int64 i, bool on, seq(float[2,3]) s) => (bool more,
+            seq(float[2,3]) next) {
             f = Cast<to=1>(i)  row = Mul(x, f)  next = SequenceInsert(s, row)  more = Identity(on) }>
         y = ConcatFromSequence<axis=0>(all)""",
     "a scan, backward along the last axis": """
         times = Constant<value_ints=[1, 40]>()  long = Tile(x, times)  start = Constant<value_floats=[1.0, 2.0]>()
-        y, y1 = Scan(start, long) <num_scan_inputs=1, scan_input_axes=[-1], scan_input_directions=[1], scan_output_axes=[1],
+        y, y1 = Scan(start, long) <num_scan_inputs=1, scan_input_axes=[-1], scan_input_directions=[1],
+            scan_output_axes=[1],
             body = step (float[2] s, float[2] e) => (float[2] next, float[2] row) {
                 sum = Add(s, e)  next = Tanh(sum)  row = Neg(sum) }>""",
 }
@@ -54,7 +58,8 @@ def test_control_flow_takes_the_same_course(kiln, rng, tmp_path, case):
 
 def test_a_branch_that_a_shape_rules_out_is_not_compiled(kiln, rng, tmp_path):
     nodes = """n = Size(x)  six = Constant<value_int=6>()  fits = Equal(n, six)
-        y = If(fits) <then_branch = a () => (float[6] r) { r = Neg(x) }, else_branch = b () => (float[6] s) { s = my.Odd(x) }>"""
+        y = If(fits) <then_branch = a () => (float[6] r) { r = Neg(x) }, else_branch = b () =>
+            (float[6] s) { s = my.Odd(x) }>"""
     feed = noise(rng, {"x": (6,)})
     kiln.compile(save(tmp_path, feed, nodes)).assert_gives(feed, {"y": -feed["x"]})
 
@@ -69,7 +74,8 @@ def test_functions_take_their_callers_attributes(kiln, rng, tmp_path):
 
 
 def test_shape_arithmetic_keeps_the_batch_resizable(kiln, rng, tmp_path):
-    nodes = """s = Shape(x)  first = Constant<value_ints=[0]>()  n = Gather(s, first)  rest = Constant<value_ints=[1, 1]>()
+    nodes = """s = Shape(x)  first = Constant<value_ints=[0]>()  n = Gather(s, first)
+    rest = Constant<value_ints=[1, 1]>()
         tokens = Concat<axis=0>(n, rest)  front = Expand(token, tokens)  again = Tile(token, tokens)
         all = Concat<axis=1>(front, x, again)  heads = Constant<value_ints=[0, -1, 2, 2]>()  y = Reshape(all, heads)
         t = Transpose<perm=[1,0,2]>(all)  y1 = GRU<hidden_size=2>(t, w, r)"""
@@ -132,7 +138,8 @@ def test_quantized_models_stay_within_a_step(kiln, rng, tmp_path, form):
 
 def test_all_that_is_unsupported_is_listed_at_once(kiln, rng, tmp_path):
     nodes = """[odd] a = Relu<leak=0.5>(x)  b = my.Frob(a)  [big] y1 = Resize<mode="lanczos">(x)  c = IsNaN(b)
-        y = If(c) <then_branch = t () => (float r) { r = my.Twiddle(x) }, else_branch = e () => (float s) { s = Neg(x) }>"""
+        y = If(c) <then_branch = t () => (float r) { r = my.Twiddle(x) }, else_branch = e () =>
+            (float s) { s = Neg(x) }>"""
     message = kiln.refusal(save(tmp_path, noise(rng, {"x": (1,)}), nodes))
     for part in ('Relu (attribute "leak") at "odd"', "my.Frob", 'Resize (mode "lanczos") at "big"', "my.Twiddle"):
         assert part in message

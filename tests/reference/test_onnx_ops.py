@@ -1,5 +1,6 @@
 """ONNX ops against ONNX Runtime, in the forms where converters go wrong."""
 
+import numpy as np
 import pytest
 from onnx_cases import assert_matches, noise, save
 
@@ -44,7 +45,8 @@ CASES = {
     "slices": (
         {"x": IMAGE},
         {},
-        """s = Constant<value_ints=[-2, 100]>()  e = Constant<value_ints=[-100, 2]>()  a = Constant<value_ints=[2, -1]>()
+        """s = Constant<value_ints=[-2, 100]>()  e = Constant<value_ints=[-100, 2]>()
+        a = Constant<value_ints=[2, -1]>()
            back = Constant<value_ints=[-2, -3]>()  y = Slice(x, s, e, a, back)  y1 = Slice(x, e, s, a)""",
     ),
     "pads that crop, repeat and mirror": (
@@ -52,7 +54,8 @@ CASES = {
         {},
         """p = Constant<value_ints=[0,0,2,-1, 0,1,-2,3]>()  q = Constant<value_ints=[0,0,2,1, 0,0,3,4]>()
            v = Constant<value_float=1.5>()
-           y = Pad(x, p, v)  y1 = Pad<mode="edge">(x, q)  y2 = Pad<mode="reflect">(x, q)  y3 = Pad<mode="wrap">(x, q)""",
+           y = Pad(x, p, v)  y1 = Pad<mode="edge">(x, q)  y2 = Pad<mode="reflect">(x, q)
+           y3 = Pad<mode="wrap">(x, q)""",
     ),
     "depth to space": (
         {"x": (1, 12, 2, 3)},
@@ -64,7 +67,8 @@ CASES = {
         {},
         """best = ArgMax<axis=1>(x)  three = Constant<value_int=3>()  i = Sub(best, three)
            y = Gather(x, i)  y1 = GatherElements<axis=1>(x, i)  y2 = GatherND(x, i)
-           u = Neg(y1)  y3 = ScatterElements<axis=1>(x, i, u)  y4 = ScatterElements<axis=1, reduction="max">(x, i, u)""",
+           u = Neg(y1)  y3 = ScatterElements<axis=1>(x, i, u)  y4 = ScatterElements<axis=1, reduction="max">(x,
+               i, u)""",
     ),
     "sizes that the data decides": (
         {"x": (8, 5)},
@@ -82,7 +86,8 @@ CASES = {
     "regions of several images": (
         {"x": (2, 3, 6, 7), "r": (3, 2)},
         {},
-        """near = Add(r, r)  size = Constant<value_float=4.5>()  far = Add(near, size)  boxes = Concat<axis=1>(near, far)
+        """near = Add(r, r)  size = Constant<value_float=4.5>()  far = Add(near, size)
+        boxes = Concat<axis=1>(near, far)
            i = Constant<value_ints=[1,0,1]>()
            y = RoiAlign<output_height=2, output_width=3, sampling_ratio=2>(x, boxes, i)""",
     ),
@@ -110,6 +115,16 @@ CASES = {
            fewer = SequenceErase(rows)  more = SequenceInsert(fewer, y, at)
            y1 = ConcatFromSequence<axis=1, new_axis=1>(more)""",
     ),
+    "distinct values and determinants": (
+        {"x": (9, 3, 3)},
+        {},
+        "y = Det(x)  r = Round(x)  y1, y2, y3, y4 = Unique(r)  s = Sign(y)  y5, y6 = Unique<sorted=0>(s)",
+    ),
+    "attention with shared key heads and a mask": (
+        {"q": (2, 5, 16), "k": (2, 5, 8), "v": (2, 5, 8), "m": (5, 5)},
+        {},
+        "y = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1>(q, k, v, m)",
+    ),
     "spectrogram": (
         {"x": (1, 64, 1)},
         {},
@@ -122,9 +137,10 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_an_op_gives_what_onnx_runtime_gives(kiln, rng, tmp_path, case):
     inputs, weights, nodes = CASES[case]
+    opset = 23 if "Attention" in nodes else 20
     nodes = "one = Constant<value_ints=[1]>()  last = Constant<value_ints=[-1]>()  " + nodes
     feed = noise(rng, inputs)
-    assert_matches(kiln, save(tmp_path, feed, nodes, noise(rng, weights, 0.5)), [feed])
+    assert_matches(kiln, save(tmp_path, feed, nodes, noise(rng, weights, 0.5), opset), [feed])
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
@@ -133,7 +149,8 @@ def test_resizing_reads_the_same_pixels(kiln, rng, tmp_path, mode, coordinates):
     forms = [(size, rounding) for size in ("14,18", "3,20", "10,2") for rounding in ("floor", "round_prefer_floor")]
     nodes = " ".join(
         f"""s{i} = Constant<value_ints=[1,4,{size}]>()
-        y{i} = Resize<mode="{mode}", coordinate_transformation_mode="{coordinates}", nearest_mode="{rounding}">(x,,,s{i})"""
+        y{i} = Resize<mode="{mode}", coordinate_transformation_mode="{coordinates}",
+            nearest_mode="{rounding}">(x,,,s{i})"""
         for i, (size, rounding) in enumerate(forms)
     )
     feed = noise(rng, {"x": IMAGE})
@@ -152,3 +169,32 @@ def test_resizing_reads_the_same_pixels(kiln, rng, tmp_path, mode, coordinates):
 def test_older_opsets_keep_their_meaning(kiln, rng, tmp_path, opset, nodes):
     feed = noise(rng, {"x": IMAGE})
     assert_matches(kiln, save(tmp_path, feed, nodes, opset=opset), [feed])
+
+
+def test_onnx_runtimes_fused_ops_are_read(kiln, rng, tmp_path):
+    nodes = """y = com.microsoft.FastGelu(x, b)  y1 = com.microsoft.FusedMatMul<transB=1, alpha=0.5>(x, x)
+        y2, mean, deviation, y3 = com.microsoft.SkipLayerNormalization(x, y, g, b, g)
+        y4 = com.microsoft.SkipSimplifiedLayerNormalization(x, y, g, b)  y5 = com.microsoft.Gelu(x)
+        y6 = com.microsoft.MatMulNBits<K=40, N=3, bits=4, block_size=16>(x, packed, scales, zeros)
+        y7 = com.microsoft.MatMulNBits<K=40, N=3, bits=4, block_size=16>(x, packed, scales)"""
+    feed, weights = noise(rng, {"x": (1, 5, 40)}), noise(rng, {"g": (40,), "b": (40,), "scales": (9,)})
+    weights |= {"packed": rng.integers(0, 256, (3, 3, 8), "uint8"), "zeros": rng.integers(0, 256, 6, "uint8")}
+    assert_matches(kiln, save(tmp_path, feed, nodes, weights), [feed])
+
+
+def test_onnx_runtimes_quantized_ops_stay_within_a_step(kiln, rng, tmp_path):
+    nodes = """q = QuantizeLinear(x, s, z)  a = com.microsoft.QLinearSigmoid(q, s, z, t, z)
+        b = com.microsoft.QLinearLeakyRelu<alpha=0.2>(q, s, z, s, z)  c = com.microsoft.QLinearMul(q, s, z, a,
+            t, z, s, z)
+        d = com.microsoft.QLinearSoftmax<axis=-1, opset=13>(q, s, z, t, z)
+        all = com.microsoft.QLinearConcat<axis=1>(s, z, b, s, z, c, s, z, d, t, z)
+        e = com.microsoft.QLinearAveragePool<kernel_shape=[2,3]>(all, s, z, s, z)  y = DequantizeLinear(e, s, z)
+        y1 = com.microsoft.DynamicQuantizeMatMul(x, w, t, z)"""
+    feed = noise(rng, {"x": IMAGE})
+    weights = {
+        "s": np.float32(0.03),
+        "t": np.float32(0.01),
+        "z": np.uint8(120),
+        "w": rng.integers(0, 256, (9, 4), "uint8"),
+    }
+    assert_matches(kiln, save(tmp_path, feed, nodes, weights), [feed], tolerance=0.03)
