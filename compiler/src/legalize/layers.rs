@@ -2,10 +2,10 @@
 
 use itertools::Itertools;
 
-use super::{Target, applied, redo, retype::in_float, with_first};
+use super::{MAX_FILLED, Target, applied, redo, retype::in_float, with_first};
 use crate::{
     Result,
-    error::error,
+    error::{ensure, error},
     ir::{
         Activation, Binary, Builder, DType, Dim, Element, Granularity, Node, Op, Pool, Quant, Rewrite, Span, Tensor,
         Unary, Value, Window, product, replace,
@@ -74,7 +74,9 @@ fn zero_bias(b: &mut Builder, node: &Node) -> Result<Value> {
             Element::quantized(dtype, Quant { zero_points: vec![0; scales.len()], scales, granularity })
         }
     };
-    let zeros = Tensor::filled(element.dtype, &[b.shape(node.outputs[0])[3].nominal()], 0.0);
+    let channels = b.shape(node.outputs[0])[3].nominal();
+    ensure!(channels <= MAX_FILLED, UnsupportedOps, "it has {channels} channels, and the limit is {MAX_FILLED}");
+    let zeros = Tensor::filled(element.dtype, &[channels], 0.0);
     b.op_as(Op::Constant(zeros), &[], element)
 }
 
@@ -218,10 +220,9 @@ fn average_pool(
     window: Window,
     activation: Activation,
 ) -> Result<Value> {
-    const MAX_FACTORS: usize = 1 << 24;
     let (image, result) = (fixed_image(b, node)?, b.shape(node.outputs[0]).nominal());
     let (taps, places) = (size[0] * size[1], result[1] * result[2]);
-    if places.max(taps.saturating_mul(result[3])) > MAX_FACTORS {
+    if places.max(taps.saturating_mul(result[3])) > MAX_FILLED {
         return Err(error!(UnsupportedOps, "a padded or dilated average pool of this size is not supported"));
     }
     let (x, unpadded) = padded(b, node.inputs[0], window, None)?;

@@ -31,6 +31,9 @@ use crate::{
 /// Far more than the longest chain of rules.
 const MAX_ROUNDS: usize = 32;
 
+/// The most elements in a constant that a rule makes from nothing.
+const MAX_FILLED: usize = 1 << 24;
+
 const RULES: &[fn(&mut Builder, &Node, Target) -> Rewrite] = &[
     movement::drop_trivial,
     layers::legalize,

@@ -2,7 +2,7 @@
 
 use smallvec::smallvec;
 
-use super::{Target, redo};
+use super::{MAX_FILLED, Target, ranks::XNNPACK_RANK, redo};
 use crate::{
     Result,
     ir::{Builder, DType, Dim, Node, Op, Reduce, Rewrite, Span, Tensor, Value, Values, replace},
@@ -10,9 +10,6 @@ use crate::{
 
 /// XNNPACK joins at most this many tensors at once, and splits into one fewer.
 const MAX_PARTS: usize = 5;
-
-/// The most elements that are stored rather than computed from nothing.
-const MAX_FILLED: usize = 1 << 24;
 
 /// Kernels are least reliable on scalars and on empty tensors, where there is nothing for them to do.
 pub(super) fn drop_trivial(b: &mut Builder, node: &Node, _: Target) -> Rewrite {
@@ -59,7 +56,8 @@ pub(super) fn legalize(b: &mut Builder, node: &Node, _: Target) -> Rewrite {
         Op::Concat { axis } => concat(b, node, axis),
         Op::Split { axis, ref sizes } => {
             let is_even = sizes.iter().all(|&size| size == sizes[0] && size > 0);
-            if is_even && (2..MAX_PARTS).contains(&sizes.len()) && b.dtype(node.inputs[0]) != DType::I64 {
+            let is_taken = b.dtype(node.inputs[0]) != DType::I64 && b.rank(node.inputs[0]) <= XNNPACK_RANK;
+            if is_even && (2..MAX_PARTS).contains(&sizes.len()) && is_taken {
                 return Ok(None);
             }
             let starts = sizes.iter().scan(0, |end, size| Some(std::mem::replace(end, *end + size)));

@@ -6,12 +6,16 @@ use super::{
     Target,
     kernels::{BROADCAST_RANK, MAX_RANK, broadcasts},
     redo,
+    retype::in_float,
 };
 use crate::{
     Result,
-    ir::{Builder, Dim, Dims, Node, Op, PadMode, Rewrite, Shape, Span, Value, product, replace},
+    ir::{Builder, Dim, Dims, Node, Op, PadMode, Rewrite, Shape, Span, Value, inverse, product, replace},
     tflite::Builtin,
 };
+
+/// XNNPACK claims some ops of more axes than this, and then fails to prepare them.
+pub(super) const XNNPACK_RANK: usize = 6;
 
 pub(super) fn legalize(b: &mut Builder, node: &Node, target: Target) -> Rewrite {
     let (&[result], Some(&x)) = (&node.outputs[..], node.inputs.first()) else { return Ok(None) };
@@ -42,6 +46,17 @@ pub(super) fn legalize(b: &mut Builder, node: &Node, target: Target) -> Rewrite 
             })?
         }
         Op::Reverse { axis } if rank > MAX_RANK => along(b, x, *axis, |b, x| b.op(Op::Reverse { axis: 1 }, &[x]))?,
+        Op::Softmax { axis } if rank > XNNPACK_RANK => {
+            along(b, x, *axis, |b, x| redo(b, node, Op::Softmax { axis: 1 }, &[x]))?
+        }
+        Op::Concat { axis } if rank > XNNPACK_RANK => {
+            let parts = node.inputs.iter().map(|&part| around(b, part, *axis)).collect::<Result<Vec<_>>>()?;
+            redo(b, node, Op::Concat { axis: 1 }, &parts)?
+        }
+        Op::Reduce { .. } if b.rank(x) > XNNPACK_RANK && b.is_quantized(node) => return in_float(b, node),
+        Op::Reduce { kind, axes, .. } if b.rank(x) > XNNPACK_RANK && b.dtype(x).is_float() => {
+            axes.iter().try_fold(x, |x, &axis| along(b, x, axis, |b, x| b.reduce(*kind, x, &[1], true)))?
+        }
         Op::MatMul { .. } if rank > MAX_RANK => matmul(b, node, &shape[..rank - 2])?,
         Op::SpaceToBatch { block, padding } if block.len() > 2 || block.len() + 2 != rank => {
             let amounts: Vec<_> = (0..rank).map(|axis| *padding.get(axis.wrapping_sub(1)).unwrap_or(&[0, 0])).collect();
@@ -57,7 +72,7 @@ pub(super) fn legalize(b: &mut Builder, node: &Node, target: Target) -> Rewrite 
             let dims =
                 [&Shape::of(block)[..], &shape[..1], &input[1..=count], &[product(&input[count + 1..])]].concat();
             let x = b.reshape(x, &dims)?;
-            let x = b.transpose(x, &crate::ir::inverse(&space_to_batch_order(count)))?;
+            let x = b.transpose(x, &inverse(&space_to_batch_order(count)))?;
             let spatial = block.iter().zip(&input[1..]).map(|(&side, blocks)| blocks.times(Dim::Fixed(side)));
             let dims: Shape = [shape[0]].into_iter().chain(spatial).chain(input[count + 1..].iter().copied()).collect();
             let x = b.reshape(x, &dims)?;
@@ -77,7 +92,13 @@ fn space_to_batch_order(axes: usize) -> Dims {
     sides.chain([0]).chain(blocks).chain([2 * axes + 1]).collect()
 }
 
-/// Applies an op to the middle axis of `[before, axis, after]`.
+/// As `[before, axis, after]`.
+fn around(b: &mut Builder, x: Value, axis: usize) -> Result<Value> {
+    let shape = b.shape(x).clone();
+    b.reshape(x, &[product(&shape[..axis]), shape[axis], product(&shape[axis + 1..])])
+}
+
+/// Applies an op to the middle axis of [`around`].
 fn along(
     b: &mut Builder,
     x: Value,
@@ -85,7 +106,7 @@ fn along(
     op: impl FnOnce(&mut Builder, Value) -> Result<Value>,
 ) -> Result<Value> {
     let shape = b.shape(x).clone();
-    let x = b.reshape(x, &[product(&shape[..axis]), shape[axis], product(&shape[axis + 1..])])?;
+    let x = around(b, x, axis)?;
     let result = op(b, x)?;
     b.reshape(result, &shape.with(axis, b.shape(result)[1]))
 }

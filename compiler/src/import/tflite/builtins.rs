@@ -1,5 +1,6 @@
 //! Element-wise builtins and reductions. The others are in `layers` and `shapes`.
 
+use half::{f16, slice::HalfFloatSliceExt};
 use itertools::Itertools;
 
 use super::{
@@ -18,6 +19,9 @@ use crate::{
 impl<'a> Translator<'_, 'a> {
     /// `None` lets the operator pass through.
     pub fn builtin(&mut self, op: &Operator<'a>, builtin: B) -> Rewrite {
+        if ignores_scales(builtin) && self.input(op, 0).map(|x| self.b.ty(x).quant().is_some())? {
+            return Ok(None);
+        }
         if let Some(kind) = without_options(builtin) {
             let inputs = self.inputs(op)?;
             return replace(self.result(op, kind, &inputs)?);
@@ -81,7 +85,7 @@ impl<'a> Translator<'_, 'a> {
         };
         spend(&mut self.context.room, 2 * data.bytes().len())?;
         self.context.extras.half_weights = true;
-        let widened = half::slice::HalfFloatSliceExt::to_f32_vec(&*data.values::<half::f16>());
+        let widened = data.values::<f16>().to_f32_vec();
         let widened = Tensor::new(data.dims(), widened);
         replace(self.b.constant(widened))
     }
@@ -146,6 +150,11 @@ impl<'a> Translator<'_, 'a> {
         let (iou_threshold, score_threshold) = (or_opaque!(number(iou)), or_opaque!(number(score)));
         self.b.op_many(Op::NonMaxSuppression { limit, iou_threshold, score_threshold }, &[boxes, scores]).map(Some)
     }
+}
+
+/// These kernels compute on the stored integers, whereas an op computes on the reals that they stand for.
+fn ignores_scales(builtin: B) -> bool {
+    matches!(builtin, B::Neg | B::FloorDiv | B::FloorMod | B::BitwiseXor | B::RightShift | B::Where)
 }
 
 /// The builtins whose inputs are an op's operands, with nothing more to read.

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Result,
     error::{ensure, error},
-    ir::{Dim, Graph, Op, Shape, Tensor, Type, Value, Variable, VariableId},
+    ir::{Builder, DType, Dim, Graph, Op, Shape, Tensor, Type, Value, Variable, VariableId},
     tflite::Builtin,
 };
 
@@ -42,7 +42,7 @@ impl Variables {
     /// A variable without an initializer starts as zeros.
     pub fn finish(self, room: &mut usize) -> Result<Vec<Variable>> {
         let variables = self.found.into_iter().map(|Found { name, ty, initial }| {
-            let ty = ty.unwrap_or_else(|| Type::new(crate::ir::DType::F32, Shape::default()));
+            let ty = ty.unwrap_or_else(|| Type::new(DType::F32, Shape::default()));
             let zeros =
                 || spend(room, ty.nominal_bytes()).map(|()| Tensor::filled(ty.dtype(), &ty.shape.nominal(), 0.0));
             Ok(Variable { name, initial: initial.map_or_else(zeros, Ok)?, ty })
@@ -193,7 +193,7 @@ impl<'a> Translator<'_, 'a> {
 
 /// A condition may have any shape with one element.
 fn scalar_result(graph: &Graph) -> Result<Graph> {
-    let mut b = crate::ir::Builder::new();
+    let mut b = Builder::new();
     let inputs = graph.inputs().iter().map(|&input| b.input(graph.ty(input).clone())).collect::<Result<Vec<_>>>()?;
     let outputs = b.inline(graph, &inputs)?;
     let outputs = outputs.into_iter().map(|output| b.reshape(output, &[])).collect::<Result<Vec<_>>>()?;

@@ -1,6 +1,6 @@
 //! What a file carries besides its graphs: metadata, and a zip archive of labels after its end.
 
-use std::io::Cursor;
+use std::io::{Cursor, Error, Read};
 
 use bytes::Bytes;
 use zip::{ZipArchive, result::ZipResult};
@@ -41,7 +41,6 @@ pub(super) fn appended(model: &Model, file: &[u8]) -> Result<Vec<(String, Bytes)
 }
 
 fn members(file: &[u8]) -> ZipResult<Vec<(String, Bytes)>> {
-    use std::io::{Error, Read};
     let (mut archive, mut room) = (ZipArchive::new(Cursor::new(file))?, MAX_APPENDED);
     let members = (0..archive.len()).map(|at| {
         let (member, mut contents) = (archive.by_index(at)?, Vec::new());

@@ -20,6 +20,9 @@ impl<'a> Translator<'_, 'a> {
             B::FullyConnected => return self.fully_connected(op),
             B::BatchMatmul => {
                 let (options, inputs) = (op.options(101)?, self.inputs(op)?);
+                // One form gives the int32 sums of int8 operands.
+                let dtype = self.output_dtype(op)?;
+                or_opaque!(inputs.first().filter(|&&x| self.b.dtype(x) == dtype));
                 let kind = Op::MatMul { transpose_a: options.flag(0)?, transpose_b: options.flag(1)? };
                 return replace(self.result(op, kind, &inputs)?);
             }

@@ -6,10 +6,12 @@ use super::{
     file::Operator,
     graph::{Translator, axis, or_opaque, size},
     layers::activation,
+    tensors::spend,
 };
 use crate::{
     Result,
     error::ensure,
+    interpret,
     ir::{Activation, Amounts, Compare, DType, Dims, Op, PadMode, Rewrite, Tensor, Value, Values, replace},
     tflite::Builtin as B,
 };
@@ -210,8 +212,8 @@ impl<'a> Translator<'_, 'a> {
             return Ok(range);
         }
         let types = bounds.iter().map(|&bound| self.b.ty(bound)).collect_vec();
-        let mut results = crate::interpret::evaluate(&Op::Range, &known, &types, &[self.b.ty(range)])?;
-        super::tensors::spend(&mut self.context.room, results[0].bytes().len())?;
+        let mut results = interpret::evaluate(&Op::Range, &known, &types, &[self.b.ty(range)])?;
+        spend(&mut self.context.room, results[0].bytes().len())?;
         Ok(self.b.constant(results.remove(0)))
     }
 
