@@ -11,6 +11,10 @@ use tokio::process::Command;
 
 use crate::api::{Failure, failure};
 
+/// What a process says when it is refused an allocation, a mapping, or a thread's stack.
+const SIGNS_OF_NO_MEMORY: [&str; 3] =
+    ["memory allocation of", "Cannot allocate memory", "Resource temporarily unavailable"];
+
 /// Performs the task in `dir` within `memory` bytes. Dropping the future kills the process.
 pub(crate) async fn run(dir: &Path, memory: u64) -> Result<(), Failure> {
     let Output { status, stderr, .. } =
@@ -18,7 +22,7 @@ pub(crate) async fn run(dir: &Path, memory: u64) -> Result<(), Failure> {
     let complaint = String::from_utf8_lossy(&stderr);
     if status.success() {
         Ok(())
-    } else if complaint.contains("memory allocation of") || status.signal() == Some(libc::SIGKILL) {
+    } else if SIGNS_OF_NO_MEMORY.iter().any(|sign| complaint.contains(sign)) || status.signal() == Some(libc::SIGKILL) {
         Err(super::out_of_memory(memory))
     } else {
         Err(failure!(BuildFailed, "the compiler ended with {status}: {}", complaint.trim()))

@@ -1,0 +1,9 @@
+//! `kiln controller` and its chart, against a real control plane.
+
+mod chart;
+#[path = "../common/mod.rs"]
+pub mod common;
+mod faults;
+mod jobs;
+mod models;
+mod stage;
