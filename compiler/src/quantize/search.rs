@@ -1,5 +1,7 @@
 //! Tries recipes and keeps the best; then, if that misses the budget, widens the fewest and cheapest nodes that help.
 
+use std::ops::Range;
+
 use itertools::Itertools;
 
 use super::{
@@ -21,6 +23,7 @@ use crate::{
 
 /// So few samples are held out that a smaller lead says nothing.
 const CONVINCING_DB: f64 = 1.0;
+const OVERWHELMING_DB: f64 = 6.0;
 
 /// The self-check has other samples than the search.
 const MARGIN_DB: f64 = 1.0;
@@ -42,6 +45,7 @@ pub(super) struct Attempt {
     /// The worst output's ratio: on the held-out samples, and on all that are rehearsed.
     held_out_db: f64,
     overall_db: f64,
+    each_held_out_db: Vec<f64>,
 }
 
 pub(super) fn best(job: &Job, graph: Graph) -> Result<Attempt> {
@@ -85,11 +89,18 @@ fn best_recipe<'a>(job: &Job, equalised: &'a Study, original: &'a Study) -> Resu
     }
     // Something in the full recipe may do harm here.
     let others = [attempt(original, Recipe::CAUTIOUS)?, plain].into_iter();
-    Ok(others
-        .fold(full, |best, other| if other.2.held_out_db > best.2.held_out_db + CONVINCING_DB { other } else { best }))
+    Ok(others.fold(full, |best, other| if other.2.clearly_beats(&best.2) { other } else { best }))
 }
 
 impl Attempt {
+    /// A classifier's error comes from a few doubtful samples, so a modest lead must also pass a sign test.
+    fn clearly_beats(&self, other: &Self) -> bool {
+        let leads = self.each_held_out_db.iter().zip(&other.each_held_out_db).filter(|(ours, theirs)| ours != theirs);
+        let signs = leads.map(|(ours, theirs)| (ours - theirs).signum()).collect_vec();
+        let is_consistent = signs.iter().sum::<f64>() >= 2.0 * (signs.len() as f64).sqrt();
+        self.held_out_db - other.held_out_db > if is_consistent { CONVINCING_DB } else { OVERWHELMING_DB }
+    }
+
     fn worst_db(&self) -> f64 {
         self.held_out_db.min(self.overall_db)
     }
@@ -116,7 +127,8 @@ impl Study {
         let applied = apply(job, graph, (&plan, widths), recipe, (&samples.rehearsed, samples.fitted))?;
         // As in the self-check, class numbers count only where there is nothing else.
         let is_real = |output: &Value| graph.dtype(*output).is_float() || graph.ty(*output).quant().is_some();
-        let worst_from = |first: usize| {
+        let held_out = samples.fitted..samples.rehearsed.len();
+        let worst = |samples_taken: Range<usize>| {
             let outputs = graph.outputs().iter().zip(samples.expected.iter().zip(&applied.outputs));
             let ratios = outputs
                 .filter(|(output, _)| is_real(output) || !graph.outputs().iter().any(is_real))
@@ -125,7 +137,8 @@ impl Study {
                     exact
                         .iter()
                         .zip(lossy)
-                        .skip(first)
+                        .take(samples_taken.end)
+                        .skip(samples_taken.start)
                         .for_each(|(exact, lossy)| meter.add(&exact.to_f64s(), &lossy.to_f64s()));
                     meter.ratios().collect_vec()
                 });
@@ -143,8 +156,9 @@ impl Study {
             Some((node.name.to_string(), widths.nodes[id.index()], widths.kept[id.index()].filter(|_| matters)?))
         });
         Ok(Attempt {
-            held_out_db: worst_from(samples.fitted),
-            overall_db: worst_from(0),
+            each_held_out_db: held_out.clone().map(|sample| worst(sample..sample + 1)).collect(),
+            overall_db: worst(0..held_out.end),
+            held_out_db: worst(held_out),
             kept: kept.unique().collect(),
             applied,
         })

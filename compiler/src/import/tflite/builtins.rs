@@ -33,12 +33,14 @@ impl<'a> Translator<'_, 'a> {
             B::Div => Op::Binary(Binary::Div, or_opaque!(activation(op.options(29)?, 0)?)),
             B::LeakyRelu => Op::LeakyRelu { alpha: op.options(75)?.get(0)? },
             B::Gelu => Op::Unary(if op.options(116)?.flag(0)? { Unary::GeluTanh } else { Unary::Gelu }),
-            B::Quantize => Op::Quantize,
+            B::Quantize => return self.quantize(op),
             B::Dequantize => return self.dequantize(op),
             B::Densify => return replace(self.input(op, 0)?),
             B::Cast => {
                 let (x, dtype) = (self.input(op, 0)?, self.output_dtype(op)?);
-                or_opaque!((self.b.ty(x).quant().is_none() && self.b.dtype(x) != DType::Complex64).then_some(()));
+                // A cast reads a quantized tensor's integers, as a lookup table needs them.
+                let is_plain = self.b.ty(x).quant().is_none() || dtype == DType::I32;
+                or_opaque!((is_plain && self.b.dtype(x) != DType::Complex64).then_some(()));
                 Op::Cast(or_opaque!(Some(dtype).filter(|&dtype| dtype != DType::Complex64)))
             }
             B::Select => {
@@ -75,6 +77,16 @@ impl<'a> Translator<'_, 'a> {
     /// An input's only integer, if it is a constant.
     pub fn int(&mut self, op: &Operator, position: usize) -> Result<Option<i64>> {
         Ok(self.ints(op, position)?.and_then(|ints| ints.into_iter().exactly_one().ok()))
+    }
+
+    /// An int32 tensor's scale means something only to this operator, and as a bias.
+    fn quantize(&mut self, op: &Operator) -> Rewrite {
+        let mut x = self.input(op, 0)?;
+        if let Some(tensor) = op.inputs.first().copied().flatten().filter(|_| self.b.dtype(x) == DType::I32) {
+            let element = self.tensor(tensor).bias_element()?;
+            x = self.b.op_as(Op::Cast(DType::I32), &[x], element)?;
+        }
+        replace(self.result(op, Op::Quantize, &[x])?)
     }
 
     /// Float16 weights become float32 for the passes, and the writer halves them again.
