@@ -2,8 +2,9 @@ use std::io::Write;
 
 use super::*;
 use crate::{
-    Profile, Reason,
+    Profile, Reason, Request,
     check::Meter,
+    import,
     interpret::{self, Program, State},
     ir::{Tensor, text},
     legalize::legalize_before_quantizing,
@@ -71,13 +72,15 @@ impl Case {
         meters.iter().flat_map(Meter::ratios).map(|ratio| ratio.snr_db).fold(f64::INFINITY, f64::min)
     }
 
-    /// Builds a graph with no float in it, and gives that.
+    /// Builds a graph with no float in it, and measures it as it reads back from its file.
     #[track_caller]
     fn assert_integer_within(&self, least_db: f64) -> Graph {
         let (built, _) = self.build().unwrap();
         let graph = &built.signatures[0].graph;
         assert!(graph.values().all(|value| !graph.dtype(value).is_float()), "{graph:#}");
-        assert!(self.snr_db(&built) >= least_db, "{:.1} dB from {graph:#}", self.snr_db(&built));
+        let bytes = tflite::serialize(&built, None).unwrap().to_bytes();
+        let read = import::tflite::import(bytes, &import::Options::new(&Request::default()).unwrap()).unwrap();
+        assert!(self.snr_db(&read) >= least_db, "{:.1} dB from {graph:#}", self.snr_db(&read));
         graph.clone()
     }
 }
@@ -162,6 +165,7 @@ fn functions_without_an_integer_kernel_stay_in_integers() {
             "select(greater(x, 0), x, x * 0.25)",
             "pad(x, -6, amounts=[[0,0],[1,2]])",
             "x * cast(less(x, 0), to=float32)",
+            "x * cast(cast(less(x, 0), to=int32) * 2, to=float32)",
             "softmax(x * 3 + float32[16]{0,0,0,0,0,0,0,0,0,0,0,0,-1e9,-1e9,-1e9,-1e9}, axis=1)",
         ] {
             Case::calibrated(mode, "1,16", &format!("return y = {y}")).assert_integer_within(28.0);
