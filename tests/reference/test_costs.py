@@ -58,7 +58,7 @@ def test_the_sidecar_gives_each_operator_its_processor_and_costs(kiln, tmp_path,
     assert [entry.GetSlot(4, -1, number_types.Int32Flags) for entry in entries] == [op["index"] for op in operators]
     running = [entry for entry, op in zip(entries, operators, strict=True) if op["op_name"] != "DEQUANTIZE"]
     for entry, op in zip(running, artifact.report["ops"], strict=True):
-        hardware = entry.GetSlot(6, -1, number_types.Uint8Flags)
+        hardware = entry.GetSlot(6, 255, number_types.Uint8Flags)
         assert names[hardware] == op["processor"].upper() == ("CPU" if op["op"] == "SOFTMAX" else "GPU")
         costs = [entry.Get(number_types.Float32Flags, at) for at in items(entry, 8)]
         assert costs[hardware] == pytest.approx(op["latencyMicros"], abs=1e-3)

@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import networks
 import numpy as np
@@ -107,7 +106,7 @@ def test_the_ops_left_to_the_cpu_are_those_that_vela_leaves(kiln, tmp_path, has_
     if has_cpu_ops:
         source = networks.save(tmp_path, SPLIT, {"pointwise": (3, 3, 1, 1), "depthwise": (3, 1, 3, 3)})
     artifact = kiln.compile(source, "--device", "ethos-u55", *networks.int8(tmp_path))
-    vela = [Path(sys.executable).with_name("vela"), "--accelerator-config", "ethos-u55-128", "--output-dir", tmp_path]
+    vela = [sys.executable, "-m", "ethosu.vela", "--accelerator-config", "ethos-u55-128", "--output-dir", tmp_path]
     subprocess.run([*vela, artifact.path], capture_output=True, check=True)
     left = [op["op_name"] for op in Interpreter(str(tmp_path / "ethos-u55_vela.tflite"))._get_ops_details()]
     ours = [op["op"] for op in artifact.report["ops"] if op["processor"] == "cpu"]

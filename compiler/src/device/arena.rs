@@ -140,7 +140,10 @@ fn kernel_state(graph: &Graph, node: &Node) -> u64 {
         Some(B::Conv2d | B::DepthwiseConv2d) => 112 + per_channel,
         Some(B::TransposeConv) => 160 + per_channel,
         Some(B::FullyConnected) => 112 + if has_scale_per_channel() { per_channel } else { 0 },
-        Some(B::BatchMatmul) => 240 + bytes(0) + bytes(1),
+        // It keeps a transposed copy of each operand that isn't laid out as it likes.
+        _ if let Op::MatMul { transpose_a, transpose_b } = node.op => {
+            80 + u64::from(transpose_a) * (64 + bytes(0)) + u64::from(!transpose_b) * (64 + bytes(1))
+        }
         Some(B::Softmax) if graph.dtype(node.inputs[0]) == DType::I16 => 2192,
         Some(B::Elu) => 288,
         Some(B::SquaredDifference | B::StridedSlice) => 128,
@@ -148,6 +151,7 @@ fn kernel_state(graph: &Graph, node: &Node) -> u64 {
         Some(B::Sub | B::Pad | B::Padv2) => 80,
         Some(B::Transpose | B::Slice | B::Maximum | B::Minimum | B::Split | B::SplitV | B::Cast) => 16,
         Some(B::Reshape | B::Logistic | B::Tanh | B::Relu | B::Relu6 | B::HardSwish) => 48,
+        Some(B::Mul | B::Div | B::Rsqrt | B::Abs | B::Mean | B::Sum) => 48,
         _ if matches!(node.op, Op::Opaque(_)) => 1024,
         _ => 64,
     }

@@ -37,8 +37,7 @@ fn results(module: &Module) -> Vec<f64> {
             .map(|_| if graph.dtype(input).is_float() { 12.0 * rng.f64() - 6.0 } else { 2.0 * rng.f64() });
         Tensor::from_f64s(graph.dtype(input), &dims, values.collect_vec())
     };
-    let outputs =
-        Program::new(graph).run(&graph.inputs().iter().map(input).collect_vec(), &mut State::new(&[]));
+    let outputs = Program::new(graph).run(&graph.inputs().iter().map(input).collect_vec(), &mut State::new(&[]));
     outputs.unwrap().iter().flat_map(Tensor::to_f64s).collect()
 }
 
