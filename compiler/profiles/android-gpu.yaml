@@ -32,9 +32,10 @@ spec:
         - {of: rank, max: 4}
         - {of: dimension, min: 1}
       takes:
-        - ops: [CONV_2D, DEPTHWISE_CONV_2D, TRANSPOSE_CONV, FULLY_CONNECTED, BATCH_MATMUL]
+        - ops: [CONV_2D, DEPTHWISE_CONV_2D, FULLY_CONNECTED, BATCH_MATMUL]
           types: [float32, int8, uint8, hybrid]
           computedInputs: [0]
+        - {ops: [TRANSPOSE_CONV], types: [float32, int8, uint8], computedInputs: [0], limits: [{of: version, max: 3}]}
         - ops: [AVERAGE_POOL_2D, MAX_POOL_2D, RESIZE_BILINEAR, RESIZE_NEAREST_NEIGHBOR, DEPTH_TO_SPACE, SPACE_TO_DEPTH,
                 SOFTMAX, MEAN, CUMSUM, SPLIT, SPLIT_V, UNPACK, QUANTIZE, DEQUANTIZE, RELU, RELU6, RELU_N1_TO_1,
                 LEAKY_RELU, HARD_SWISH, ELU, GELU, LOGISTIC, TANH, EXP, LOG, SQRT, RSQRT, SQUARE, CEIL, FLOOR, ROUND]
@@ -59,7 +60,7 @@ spec:
         - {ops: [SELECT_V2], types: *all, limits: [{of: rank, min: 3}, {of: broadcastInputs, max: 0}]}
         - {ops: [ARG_MAX, TOPK_V2], types: [float32, int32]}
       rewrites: [splitToSlices, expandSquaredDifference, fullyConnectedToConv, expandClamp, expandLogSoftmax,
-                 gatherToSlices, flattenGather, broadcastToTile, broadcastOperands, fitRank]
+                 gatherToSlices, flattenGather, broadcastToTile, broadcastOperands, fitRank, unfuseActivation]
       transfer: {overhead: 200000, perByte: 0.2}
       rates:
         - {ops: *layers, overhead: 10000, perOperation: 0.0116, perByte: 0.06}

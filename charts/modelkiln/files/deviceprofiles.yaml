@@ -142,6 +142,7 @@ spec:
                             - repeatedInputs
                             - reversedAxes
                             - symmetricAxes
+                            - version
                             type: string
                           oneOf:
                             description: The only values that it may have.
@@ -244,6 +245,7 @@ spec:
                         - broadcastOperands
                         - tileToConcat
                         - splitConcat
+                        - unfuseActivation
                         type: string
                       type: array
                     staticShapes:
@@ -307,6 +309,7 @@ spec:
                                   - repeatedInputs
                                   - reversedAxes
                                   - symmetricAxes
+                                  - version
                                   type: string
                                 oneOf:
                                   description: The only values that it may have.

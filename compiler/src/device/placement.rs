@@ -159,7 +159,8 @@ impl<'a> Placer<'a> {
         let nodes = running(graph).collect_vec();
         let alternatives = |&id: &NodeId| self.processors.iter().map(|p| alternative(graph, &graph[id], p)).collect();
         let mut alternatives: Vec<Vec<Option<Alternative>>> = nodes.iter().map(alternatives).collect();
-        if alternatives.iter().flatten().flatten().all(|alternative| alternative.rewritten.is_none()) {
+        let has_high_rank = graph.values().any(|value| graph.rank(value) > rewrites::FITTED_RANK);
+        if !has_high_rank && alternatives.iter().flatten().flatten().all(|way| way.rewritten.is_none()) {
             return Ok(None);
         }
         let grabber = |&id: &NodeId| self.grabber(|place| self.processors[place].takes(graph, &graph[id]));

@@ -175,6 +175,7 @@ pub enum Quantity {
     RepeatedInputs,
     ReversedAxes,
     SymmetricAxes,
+    Version,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -195,6 +196,7 @@ pub enum Rewrite {
     BroadcastOperands,
     TileToConcat,
     SplitConcat,
+    UnfuseActivation,
 }
 
 /// The cost of moving a tensor.

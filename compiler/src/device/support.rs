@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     ir::{Graph, Node, Op, PadMode, Span, Value},
-    tflite::operator_name,
+    tflite::{operator_name, version_of},
 };
 
 impl Processor {
@@ -111,6 +111,7 @@ impl Quantity {
                 let result = graph.shape(node.outputs[0]);
                 vec![node.inputs.iter().filter(|&&x| graph.rank(x) > 0 && graph.shape(x) != result).count()]
             }
+            (Self::Version, _) => vec![version_of(graph, node).unsigned_abs() as usize],
             (Self::Inputs, _) => vec![node.inputs.len()],
             (Self::RepeatedInputs, _) => vec![node.inputs.iter().duplicates().count()],
             (Self::ReversedAxes, Op::Slice(spans)) => {
@@ -139,6 +140,7 @@ impl Quantity {
             Self::AxisFromEnd => "the axis, counted from the last,",
             Self::IndexRank => "the rank of the indices",
             Self::BatchDims => "the number of batch dimensions",
+            Self::Version => "the operator's version",
             Self::Inputs => "the number of inputs",
             Self::BroadcastInputs => "the number of inputs that are broadcast",
             Self::RepeatedInputs => "the number of repeated inputs",

@@ -22,7 +22,7 @@ fn placed(module: Module, device: &Device) -> Module {
 }
 
 fn report(module: Module, device: &Device) -> crate::Result<DeviceReport> {
-    describe(&placed(module, device), device, Artifact { digest: "sha256:0".into(), size: 1000 })
+    describe(&place(legalize(module, device)?, device)?, device, Artifact { digest: "sha256:0".into(), size: 1000 })
 }
 
 fn places(report: &DeviceReport) -> String {
@@ -49,7 +49,7 @@ fn assert_rewritten(profile: &str, inputs: &str, body: &str) {
         let graph = &module.signatures[0].graph;
         super::work::running(graph).all(|id| processor.takes(graph, &graph[id]))
     };
-    assert!(!takes_all(&legalize(source.clone(), &device).unwrap()), "nothing to rewrite in {body}");
+    assert!(!takes_all(&source), "nothing to rewrite in {body}");
     let rewritten = placed(source.clone(), &device);
     assert!(takes_all(&rewritten), "{rewritten:#}");
     let is_close = |(a, b): (f64, f64)| (a - b).abs() <= 1e-5 * (1.0 + a.abs());
@@ -87,7 +87,7 @@ fn a_mistake_in_a_profile_is_named() {
 fn rewrites_put_these_wholly_on_the_gpu() {
     for body in [
         "return y = clamp(x, min=0, max=1)",
-        "return y = squared_difference(x, x)",
+        "return y = squared_difference(i, 3)",
         "return y = log_softmax(x, axis=1)",
         "return y = gather(x, i, axis=1)",
         "return y = gather(x, int32[]{3}, axis=1)",
@@ -114,6 +114,14 @@ fn ops_of_a_high_rank_are_restated_in_four_dimensions() {
         let body = format!("v = reshape(x, shape=[2, 3, 4, 5, 2]); return y = reshape({op}, shape=[-1])");
         assert_rewritten("android-gpu", "x: float32[240]", &body);
     }
+}
+
+#[test]
+fn a_transposed_convolution_gives_up_its_activation_for_the_gpu() {
+    let attributes = "strides=[2, 2], offset=[0, 0], size=[6, 6], activation=relu";
+    let body =
+        format!("return y = transpose_conv(x, float32[4,2,2,4]{{noise, 1}}, float32[4]{{noise, 2}}, {attributes})");
+    assert_rewritten("android-gpu", "x: float32[1,3,3,4]", &body);
 }
 
 #[test]

@@ -76,6 +76,11 @@ impl Rewrite {
                 let logarithm = b.unary(Unary::Log, sum)?;
                 replace(b.sub(shifted, logarithm)?)
             }
+            (Self::UnfuseActivation, op) if op.activation() != ir::Activation::None => {
+                let Some(plain) = op.with_activation(ir::Activation::None) else { return Ok(None) };
+                let ((min, max), unclamped) = (op.activation().bounds(), variant(b, node, plain, &node.inputs)?);
+                variant(b, node, Op::Clamp { min, max }, &unclamped).map(Some)
+            }
             (Self::SplitConcat, &Op::Concat { axis }) if node.inputs.len() > MAX_CONCATENATED => {
                 replace(concat(b, &node.inputs, axis)?)
             }
