@@ -66,7 +66,9 @@ def test_the_reported_arena_bounds_the_real_one_and_the_plan_keeps_the_results(k
     (details,) = Interpreter(str(artifact.path)).get_input_details()
     x = (rng.uniform(-1, 1, details["shape"]) * (100 if kind == "int8" else 1)).astype(details["dtype"])
     np.save(data := tmp_path / "data.npy", x)
-    done = subprocess.run([sys.executable, "-c", MICRO, artifact.path, data], capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", MICRO, artifact.path, data], capture_output=True, text=True, check=True
+    )
     arena = int(re.search(r"Arena allocation total (\d+)", done.stdout + done.stderr)[1])
     assert arena <= artifact.report["cost"]["peakMemoryBytes"] <= 1.1 * arena
     np.testing.assert_allclose(np.load(data), artifact.run({"x": x})["y"], atol=2 if kind == "int8" else 1e-4)

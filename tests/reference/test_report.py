@@ -51,7 +51,9 @@ def test_the_page_colours_the_graph_and_shows_budgets_and_errors(kiln, tmp_path)
 
 
 def test_five_thousand_ops_fit_the_window_and_can_be_filtered_and_sorted(kiln, tmp_path):
-    steps = "\n".join(f"[step{n}] v{n + 1} = {'Tanh' if n == 4321 else 'Neg' if n % 2 else 'Floor'}(v{n})" for n in range(5000))
+    steps = "\n".join(
+        f"[step{n}] v{n + 1} = {'Tanh' if n == 4321 else 'Neg' if n % 2 else 'Floor'}(v{n})" for n in range(5000)
+    )
     source = networks.save(tmp_path, f"long (float[4096] v0) => (float[4096] v5000) {{ {steps} }}")
     seen = ask(
         kiln.compile(source, "--no-verify"),
