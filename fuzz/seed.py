@@ -28,8 +28,13 @@ def seeds(folder: Path) -> Iterator[tuple[str, bytes]]:
             continue
         data = path.read_bytes()
         if path.name == "saved_model.pb":
-            index, shard = (b"".join(map(Path.read_bytes, path.parent.glob(f"variables/*{it}*"))) for it in (".index", ".data"))
-            yield "saved_model", b"".join(len(file).to_bytes(2, "little") + file for file in (data, index[:MAX_BYTES])) + shard
+            index, shard = (
+                b"".join(map(Path.read_bytes, path.parent.glob(f"variables/*{it}*"))) for it in (".index", ".data")
+            )
+            yield (
+                "saved_model",
+                b"".join(len(file).to_bytes(2, "little") + file for file in (data, index[:MAX_BYTES])) + shard,
+            )
         elif path.suffix in (".onnx", ".tflite", ".pb", ".pbtxt") and path.name != "fingerprint.pb":
             yield "model", data
         elif path.suffix == ".npz" and zipfile.is_zipfile(path):

@@ -62,7 +62,7 @@ fn fill(inspection: &mut Inspection, source: &Path, request: &Request) -> Result
         for node in graph.nodes() {
             match &node.op {
                 Op::Constant(tensor) => inspection.weight_bytes += tensor.bytes().len() as u64,
-                _ => *inspection.ops.entry(tflite::operator_name(graph, node).into()).or_default() += 1,
+                _ => *inspection.ops.entry(tflite::operator_name(graph, node)).or_default() += 1,
             }
         }
     }

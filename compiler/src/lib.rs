@@ -41,10 +41,10 @@ mod tflite;
 #[doc(hidden)]
 pub mod yaml;
 
+#[doc(hidden)]
+pub use inspect::{InspectedSignature, InspectedTensor, Inspection, inspect};
 #[doc(inline)]
 pub use {device::Profile, report::Build, request::*};
-#[doc(hidden)]
-pub use inspect::{Inspection, InspectedSignature, InspectedTensor, inspect};
 pub use {
     error::{Error, Reason, Result},
     pipeline::{Progress, compile},

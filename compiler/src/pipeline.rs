@@ -9,7 +9,7 @@ use crate::{
     error::{ensure, error},
     import::import,
     ir::Module,
-    legalize::{legalize, legalize_before_quantizing},
+    legalize::legalize_before_quantizing,
     passes,
     quantize::quantize,
     report::{self, Build, DeviceReport},

@@ -31,7 +31,7 @@ pub(super) fn inputs(signature: &Signature, round: usize, style: Style) -> Vec<T
             // A mask that hides everything leaves attention nothing to weigh.
             (Style::Signed, _) if is_mask && dtype != DType::Bool => f64::from(at == 0 || rng.u8(..4) > 0),
             (Style::Signed, _) if dtype == DType::Bool => {
-                f64::from(if at == 0 { round % 2 == 0 } else { rng.u8(..4) > 0 })
+                f64::from(if at == 0 { round.is_multiple_of(2) } else { rng.u8(..4) > 0 })
             }
             (Style::Signed, Some(limit)) => rng.usize(..limit.max(1)).min(largest(dtype)) as f64,
             (Style::Signed, None) if dtype.is_float() => rng.f64() * 2.0 - 1.0,

@@ -81,7 +81,9 @@ fn shape(name: &str, asked: Option<&[i64]>, declared: Option<&[DeclaredDim]>) ->
             let dim = |(axis, dim): (usize, &DeclaredDim)| match dim {
                 DeclaredDim::Fixed(size) => Ok(Dim::Fixed(*size)),
                 // The batch, which may come again in a later place.
-                DeclaredDim::Free(label) if axis == 0 || !label.is_empty() && *dim == declared[0] && is_batch(label) => {
+                DeclaredDim::Free(label)
+                    if axis == 0 || !label.is_empty() && *dim == declared[0] && is_batch(label) =>
+                {
                     Ok(Dim::ONE)
                 }
                 DeclaredDim::Free(label) => {
@@ -143,7 +145,11 @@ fn bind(
         dims.push(first.len());
         let rows = level.iter().map(|row| row.as_array().filter(|row| row.len() == first.len()));
         let rows: Option<Vec<_>> = rows.collect();
-        level = rows.ok_or_else(|| error!(InvalidSpec, "the lists bound to {name:?} are ragged"))?.into_iter().flatten().collect();
+        level = rows
+            .ok_or_else(|| error!(InvalidSpec, "the lists bound to {name:?} are ragged"))?
+            .into_iter()
+            .flatten()
+            .collect();
     }
     let tensor = elements(dtype, &dims, &level)
         .ok_or_else(|| error!(InvalidSpec, "input {name:?} is {dtype}, and can't be bound to {value}"))?;
@@ -194,7 +200,9 @@ mod tests {
 
     #[test]
     fn a_shape_must_fit_the_fixed_dimensions() {
-        assert!(declare(Some(&[1, 4]), None, &[Fixed(1), Fixed(3)]).unwrap_err().message.contains("[1,3] in the model"));
+        assert!(
+            declare(Some(&[1, 4]), None, &[Fixed(1), Fixed(3)]).unwrap_err().message.contains("[1,3] in the model")
+        );
     }
 
     #[test]

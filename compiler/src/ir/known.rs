@@ -117,15 +117,15 @@ impl Builder {
         }
         let operands: Vec<Vec<Int>> = inputs.iter().map(|&input| self.ints(input)).collect::<Option<_>>()?;
         let broadcasts_simply = operands.iter().all(|ints| ints.len() == len || ints.len() == 1);
-        let each = |of: &dyn Fn(&dyn Fn(usize) -> Int) -> Int| {
-            let at = |i: usize| of(&|operand| operands[operand][i.min(operands[operand].len() - 1)]);
+        let each = |of: &dyn Fn(&[Int]) -> Int| {
+            let at = |i: usize| of(&operands.iter().map(|ints| ints[i.min(ints.len() - 1)]).collect::<Vec<_>>());
             broadcasts_simply.then(|| (0..len).map(at).collect())
         };
         match op {
             Op::Cast(DType::I32 | DType::I64) => operands.into_iter().next(),
-            Op::Binary(kind, _) if *op == Op::binary(*kind) => each(&|x| x(0).combine(*kind, x(1))),
-            Op::Compare(kind) => each(&|x| x(0).compare(*kind, x(1))),
-            Op::Select => each(&|x| x(0).known().map_or(Int::Unknown, |flag| x(if flag != 0 { 1 } else { 2 }))),
+            Op::Binary(kind, _) if *op == Op::binary(*kind) => each(&|x| x[0].combine(*kind, x[1])),
+            Op::Compare(kind) => each(&|x| x[0].compare(*kind, x[1])),
+            Op::Select => each(&|x| x[0].known().map_or(Int::Unknown, |flag| x[if flag != 0 { 1 } else { 2 }])),
             Op::Reduce { kind: Reduce::Product, .. } if len == 1 => {
                 Some(vec![operands[0].iter().fold(Int::Known(1), |total, &int| total.combine(Binary::Mul, int))])
             }

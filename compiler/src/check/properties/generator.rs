@@ -187,7 +187,8 @@ impl Generator {
 
     fn control_flow(&mut self, x: Value) -> Result<Value> {
         let (ty, counter) = (self.b.ty(x).clone(), Type::new(DType::I32, Shape::default()));
-        let mut body = |make: &dyn Fn(&mut Builder, Value, Value) -> Result<Vec<Value>>| {
+        type Make<'a> = &'a dyn Fn(&mut Builder, Value, Value) -> Result<Vec<Value>>;
+        let mut body = |make: Make| {
             let mut g = Self::new(self.rng.u64(..));
             let (turn, x) = (g.b.input(counter.clone())?, g.b.input(ty.clone())?);
             g.pool.push(x);

@@ -99,7 +99,7 @@ fn output_names<'a>(graph: &'a proto::Graph, asked: &'a [String]) -> Result<Vec<
         return Ok(graph.outputs.iter().map(|output| &*output.name).unique().collect());
     }
     let tensors = || graph.nodes.iter().flat_map(|node| &node.outputs).chain(graph.inputs.iter().map(|it| &it.name));
-    for name in asked.iter().filter(|&name| !tensors().contains(name)) {
+    if let Some(name) = asked.iter().find(|&name| !tensors().contains(name)) {
         if let Some(node) = graph.nodes.iter().find(|node| node.name == *name) {
             refuse!(InvalidSpec, "{name:?} is a node: name one of its tensors, {:?}", node.outputs);
         }
