@@ -90,12 +90,6 @@ pub(crate) fn run(options: Options) -> Result<(), Error> {
         LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).init(),
     }
     // The work is in the children. More threads would only cost memory.
-    // glibc would give each of the many short-lived threads for file work a heap of its own, and keep them all.
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it only sets a limit in the allocator.
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1);
-    }
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let result = runtime.block_on(serve(options));
     runtime.shutdown_timeout(Duration::from_secs(2));
