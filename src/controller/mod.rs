@@ -90,6 +90,14 @@ pub(crate) fn run(options: Options) -> Result<(), Error> {
         LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).init(),
     }
     // The work is in the children. More threads would only cost memory.
+    // In glibc's heap, cached Models settle between short-lived buffers, and the holes double a fleet's memory.
+    // Buffers that are mapped on their own go back to the system.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these only set thresholds in the allocator.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 8 << 10);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 10);
+    }
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let result = runtime.block_on(serve(options));
     runtime.shutdown_timeout(Duration::from_secs(2));
