@@ -4,6 +4,7 @@ mod api;
 mod build;
 mod cli;
 mod controller;
+mod failure;
 mod publish;
 mod source;
 mod store;

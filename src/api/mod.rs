@@ -1,6 +1,5 @@
 //! The Model and DeviceProfile kinds. Doc comments on their fields become the CRDs' descriptions.
 
-mod failure;
 mod request;
 mod spec;
 mod status;
@@ -11,7 +10,7 @@ use modelkiln_compiler::{Profile, yaml};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::{failure::*, spec::*, status::*, units::*};
+pub(crate) use self::{spec::*, status::*, units::*};
 
 /// A new value in this annotation forces a fetch.
 pub(crate) const REQUESTED_AT: &str = "modelkiln.dev/requested-at";

@@ -9,14 +9,14 @@ use std::{
 
 use tokio::process::Command;
 
-use crate::api::{Failure, failure};
+use crate::failure::{Result, failure};
 
 /// What a process says when it is refused an allocation, a mapping, or a thread's stack.
 const SIGNS_OF_NO_MEMORY: [&str; 3] =
     ["memory allocation of", "Cannot allocate memory", "Resource temporarily unavailable"];
 
 /// Performs the task in `dir` within `memory` bytes. Dropping the future kills the process.
-pub(crate) async fn run(dir: &Path, memory: u64) -> Result<(), Failure> {
+pub(crate) async fn run(dir: &Path, memory: u64) -> Result<()> {
     let Output { status, stderr, .. } =
         spawn(dir, memory).await.map_err(|cause| failure!(BuildFailed, "can't start the compiler: {cause}"))?;
     let complaint = String::from_utf8_lossy(&stderr);

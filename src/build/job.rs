@@ -34,7 +34,7 @@ use tracing::warn;
 
 use super::{OUT, transfer};
 use crate::{
-    api::{Failure, failure},
+    failure::{Failure, Result, failure},
     store::Digest,
 };
 
@@ -93,7 +93,7 @@ impl Jobs {
     }
 
     /// Performs the task in `dir`, with `scratch` for what travels. Dropping the future deletes the Job.
-    pub async fn run(&self, order: Order<'_>, dir: &Path, scratch: TempDir) -> Result<(), Failure> {
+    pub async fn run(&self, order: Order<'_>, dir: &Path, scratch: TempDir) -> Result<()> {
         let broken = |cause: io::Error| failure!(BuildFailed, "can't exchange files with the Job: {cause}");
         let name = format!("kiln-{:.24}", Digest::of(&(&order.owner.uid, order.key.hex(), order.memory)).hex());
         let (results, mut received) = mpsc::channel(1);

@@ -10,8 +10,9 @@ mod transfer;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
+use crate::failure::{Failure, failure};
+
 pub(crate) use self::task::{Built, InputFile, OUT, Task, read_verdict};
-use crate::api::{Failure, failure};
 
 /// Runs one of the controller's builds.
 #[derive(Debug, clap::Args)]

@@ -13,7 +13,8 @@ use modelkiln_compiler::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    api::{self, DeviceStatus, Failure, failure},
+    api::{self, DeviceStatus},
+    failure::{Result, failure},
     source,
     store::Digest,
 };
@@ -62,12 +63,12 @@ impl Task {
         fs::write(dir.join(TASK), serde_json::to_vec(self)?)
     }
 
-    fn compile(mut self) -> Result<Built, Failure> {
+    fn compile(mut self) -> Result<Built> {
         let mut opened = Vec::new();
         for (index, file) in self.files.iter().enumerate() {
             let scratch = Path::new(SCRATCH).join(index.to_string());
             let path = source::open(&file.download, file.path.as_deref(), &scratch, self.max_bytes);
-            opened.push(path.map_err(|cause| Failure::from(cause).within(&file.field))?);
+            opened.push(path.map_err(|cause| cause.within(&file.field))?);
         }
         let Request { check, decompositions, devices, .. } = &mut self.request;
         let calibrations = devices.iter_mut().flat_map(|device| &mut device.quantization).map(|q| &mut q.calibration);
@@ -111,9 +112,9 @@ fn summarise(device: &DeviceReport) -> DeviceStatus {
 }
 
 /// Reads what the build in `dir` answered. A Job's answer is a tenant's, so it may be anything.
-pub(crate) fn read_verdict(dir: &Path, task: &Task) -> Result<Built, Failure> {
+pub(crate) fn read_verdict(dir: &Path, task: &Task) -> Result<Built> {
     const MAX_BYTES: u64 = 512 << 10;
-    let read = || -> io::Result<Result<Built, Failure>> {
+    let read = || -> io::Result<Result<Built>> {
         let mut json = Vec::new();
         File::open(dir.join(OUT).join(VERDICT))?.take(MAX_BYTES).read_to_end(&mut json)?;
         Ok(serde_json::from_slice(&json)?)
@@ -160,7 +161,7 @@ mod tests {
         for (name, accepted) in [("cpu.h", true), ("../task.json", false), ("/cpu.h", false)] {
             let files = vec![api::File { name: name.into(), ..Default::default() }];
             let devices = vec![DeviceStatus { name: "cpu".into(), files, ..Default::default() }];
-            let verdict: Result<_, Failure> = Ok(Built { format: "ONNX".into(), devices });
+            let verdict: Result<_> = Ok(Built { format: "ONNX".into(), devices });
             fs::write(dir.path().join(OUT).join(VERDICT), serde_json::to_vec(&verdict).unwrap()).unwrap();
             assert_eq!(read_verdict(dir.path(), &task("a", "x")).is_ok(), accepted, "{name}");
         }

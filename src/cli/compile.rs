@@ -13,13 +13,13 @@ use modelkiln_compiler::{
 };
 
 use super::{
-    Refusal, Result,
     files::{Files, Network, with_aws_defaults},
     flags::{self, DeviceFlags, ModelFlags},
     manifest::Manifest,
     terminal::{self, Progress},
 };
 use crate::{
+    failure::{Failure, Result, failure},
     publish::{self, Bundle},
     source::{Remote, digest::STAGING},
 };
@@ -61,7 +61,7 @@ pub(super) fn run(options: &Options) -> Result<String> {
         Ok((report, references)) if options.json => Ok(json(&report, references)),
         Ok((report, references)) => Ok(summary(&report.devices, &references, &options.out)),
         Err(refusal) => {
-            let report = Report::refusal(&refusal.reason, &refusal.message);
+            let report = Report::refusal(&format!("{:?}", refusal.reason), &refusal.message);
             // The folder may be the very thing that is wrong, and the refusal says so.
             let _ = report.write(&options.out);
             if options.json {
@@ -85,7 +85,7 @@ fn build(options: &Options) -> Result<(Report, Vec<String>)> {
     files.request.skip_self_check = options.no_verify;
 
     // Nothing reaches `out` until every step has succeeded.
-    let unwritable = |cause| Refusal::unwritable(out.display(), cause);
+    let unwritable = |cause| Failure::unwritable(out.display(), cause);
     let staging = fs::create_dir_all(out).and_then(|()| tempfile::TempDir::with_prefix_in(STAGING, out));
     let staging = staging.map_err(unwritable)?;
     let digest = files.digest(out)?;
@@ -107,8 +107,11 @@ fn build(options: &Options) -> Result<(Report, Vec<String>)> {
 }
 
 fn output(manifest: &Manifest) -> Result<Remote> {
-    let output =
-        manifest.spec.output.as_ref().ok_or_else(|| Refusal::invalid("--push needs the manifest's spec.output"))?;
+    let output = manifest
+        .spec
+        .output
+        .as_ref()
+        .ok_or_else(|| failure!(InvalidSpec, "--push needs the manifest's spec.output"))?;
     Ok(with_aws_defaults(Remote {
         url: output.url.clone(),
         path: None,

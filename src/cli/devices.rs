@@ -11,10 +11,10 @@ use clap::{Args, value_parser};
 use modelkiln_compiler::{Profile, Progress as _, runtime};
 
 use super::{
-    Refusal, Result,
     manifest::read_text,
     terminal::{self, Progress},
 };
+use crate::failure::{Failure, Result, failure};
 
 #[derive(Args)]
 #[command(after_help = "Examples:\n  kiln profile\n  kiln profile cortex-m7 > board.yaml")]
@@ -70,10 +70,7 @@ pub(super) fn profile(options: &ProfileOptions) -> Result<String> {
         return Ok(if options.json { terminal::json(&names) } else { table() });
     };
     let text = Profile::builtin_yaml(name).ok_or_else(|| {
-        Refusal::new(
-            "UnknownProfile",
-            format_args!("there is no built-in profile {name:?}: choose from {}", names.join(", ")),
-        )
+        failure!(UnknownProfile, "there is no built-in profile {name:?}: choose from {}", names.join(", "))
     })?;
     Ok(if options.json {
         terminal::json(&modelkiln_compiler::yaml::from_str::<serde_json::Value>(text)?)
@@ -100,12 +97,12 @@ pub(super) fn measure(MeasureOptions { model, library, device, json }: &MeasureO
 }
 
 pub(super) fn read_profile(path: &Path) -> Result<(String, Profile)> {
-    Profile::from_yaml(&read_text(path)?).map_err(|error| Refusal::from(error).within(path.display()))
+    Profile::from_yaml(&read_text(path)?).map_err(|error| Failure::from(error).within(path.display()))
 }
 
 /// Replaces a file whole or not at all. An unwritable folder is found before the content is made, which can take long.
 fn replace(path: &Path, content: impl FnOnce() -> Result<String>) -> Result<()> {
-    let unwritable = |cause| Refusal::unwritable(path.display(), cause);
+    let unwritable = |cause| Failure::unwritable(path.display(), cause);
     let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path)).map_err(unwritable)?;
     let permissions = fs::metadata(&target).map_or(Permissions::from_mode(0o644), |old| old.permissions());
     let file = tempfile::Builder::new().permissions(permissions).tempfile_in(target.parent().unwrap_or(&target));

@@ -11,9 +11,10 @@ use modelkiln_compiler::{Progress, Request};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
-use super::{Refusal, Result, manifest::Manifest};
+use super::manifest::Manifest;
 use crate::{
     api::Source,
+    failure::{Failure, Result, failure},
     source::{self, Client, Download, Guard, Remote, digest},
 };
 
@@ -40,7 +41,7 @@ impl Files {
         let spec = &manifest.spec;
         let profiles = spec.targets().iter().map(|device| manifest.profile(device)).collect::<Result<_>>()?;
         let scratch =
-            TempDir::with_prefix("kiln-").map_err(|cause| Refusal::unwritable("a temporary folder", cause))?;
+            TempDir::with_prefix("kiln-").map_err(|cause| Failure::unwritable("a temporary folder", cause))?;
         let (mut paths, mut origins) = (Vec::new(), Vec::new());
         for (index, (field, source)) in spec.files().into_iter().enumerate() {
             progress.update(&format!("fetching {field}"), 0, 0);
@@ -54,13 +55,13 @@ impl Files {
     }
 
     /// Hashes a local model while the caller compiles it.
-    pub fn digest(&self, out: &Path) -> Result<JoinHandle<source::Result<String>>> {
+    pub fn digest(&self, out: &Path) -> Result<JoinHandle<Result<String>>> {
         let (origin, out) = (self.origin.clone(), out.to_owned());
         let hash = move || match origin {
             Origin::Known { digest } => Ok(digest),
             Origin::Local(path) => digest::of_path(&path, &out),
         };
-        thread::Builder::new().spawn(hash).map_err(|cause| Refusal::new("OutOfMemory", format!("no thread: {cause}")))
+        thread::Builder::new().spawn(hash).map_err(|cause| failure!(OutOfMemory, "no thread: {cause}"))
     }
 }
 
@@ -92,7 +93,7 @@ fn gather(
                 return Ok((source::open(&path, source.path.as_deref(), dir, MAX_BYTES)?, Origin::Local(path)));
             }
         },
-        _ => return Err(Refusal::invalid("a source needs one of url and configMapRef")),
+        _ => return Err(failure!(InvalidSpec, "a source needs one of url and configMapRef")),
     };
     download.verify(source.digest.as_deref())?;
     Ok((download.open(source.path.as_deref(), dir, MAX_BYTES)?, Origin::Known { digest: download.digest }))
@@ -103,7 +104,7 @@ fn local_path(url: &str) -> Result<Option<PathBuf>> {
     let path = match url.split_once("://") {
         None => PathBuf::from(url),
         Some(("file", _)) => (url.parse::<url::Url>().ok().and_then(|url| url.to_file_path().ok()))
-            .ok_or_else(|| Refusal::invalid(format_args!("{url} is not an absolute path: leave out file://")))?,
+            .ok_or_else(|| failure!(InvalidSpec, "{url} is not an absolute path: leave out file://"))?,
         Some(_) => return Ok(None),
     };
     let cause = match fs::metadata(&path) {
@@ -111,7 +112,7 @@ fn local_path(url: &str) -> Result<Option<PathBuf>> {
         Ok(_) => "it is neither a file nor a folder".to_owned(),
         Err(cause) => cause.to_string(),
     };
-    Err(Refusal::new("FetchFailed", format_args!("can't read {url}: {cause}")))
+    Err(failure!(FetchFailed, "can't read {url}: {cause}"))
 }
 
 pub(super) fn with_aws_defaults(remote: Remote) -> Remote {
@@ -125,17 +126,17 @@ pub(super) fn with_aws_defaults(remote: Remote) -> Remote {
 
 /// The runtime and the client, made on first use: a local build should not wait for certificates to load.
 #[derive(Default)]
-pub(super) struct Network(OnceCell<source::Result<(Runtime, Client)>>);
+pub(super) struct Network(OnceCell<Result<(Runtime, Client)>>);
 
 impl Network {
-    pub fn run<T>(&self, work: impl AsyncFnOnce(&Client) -> source::Result<T>) -> source::Result<T> {
+    pub fn run<T>(&self, work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
         let (runtime, client) = self.0.get_or_init(Self::start).as_ref().map_err(Clone::clone)?;
         runtime.block_on(work(client))
     }
 
-    fn start() -> source::Result<(Runtime, Client)> {
+    fn start() -> Result<(Runtime, Client)> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime = runtime.map_err(|cause| source::error!(FetchFailed, "can't use the network: {cause}"))?;
+        let runtime = runtime.map_err(|cause| failure!(FetchFailed, "can't use the network: {cause}"))?;
         Ok((runtime, Client::new(Guard::Open)?))
     }
 }

@@ -10,8 +10,11 @@ use modelkiln_compiler::{Emit, Mode, RuntimeVersion};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Refusal, Result, devices::read_profile, manifest::Manifest};
-use crate::api::{self, Device, Input, Io, ModelSpec, Pin, Quantity, Quantization, Source, Span};
+use super::{devices::read_profile, manifest::Manifest};
+use crate::{
+    api::{self, Device, Input, Io, ModelSpec, Pin, Quantity, Quantization, Source, Span},
+    failure::{Result, failure},
+};
 
 /// Which model, and which part of it.
 #[derive(Args)]
@@ -167,7 +170,10 @@ impl DeviceFlags {
         }
         let refines = self.calibration.is_some() || self.io == Some(Io::Int8) || !self.keep_float.is_empty();
         if refines && devices.iter().all(|device| device.quantization.is_none()) {
-            return Err(Refusal::invalid("--calibration, --io and --keep-float need a mode: add --quantization int8"));
+            return Err(failure!(
+                InvalidSpec,
+                "--calibration, --io and --keep-float need a mode: add --quantization int8"
+            ));
         }
         manifest.spec.devices = devices;
         Ok(())

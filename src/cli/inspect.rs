@@ -7,11 +7,11 @@ use indicatif::HumanBytes;
 use modelkiln_compiler::{InspectedTensor, Inspection, Progress as _};
 
 use super::{
-    Result,
     files::{Files, Network},
     flags::ModelFlags,
     terminal::{self, Progress},
 };
+use crate::failure::Result;
 
 const EXAMPLES: &str = "\
 Examples:

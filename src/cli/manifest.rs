@@ -15,9 +15,9 @@ use serde::{
     de::{DeserializeOwned, IgnoredAny},
 };
 
-use super::{Refusal, Result};
 use crate::{
     api::{Device, KeyRef, Model, ModelSpec, SecretRef, Source},
+    failure::{Failure, Result, failure},
     source::Credentials,
 };
 
@@ -106,11 +106,11 @@ impl Manifest {
         let names = models.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
         if models.is_empty() {
             let (version, found) = (Model::api_version(&()), ignored.into_iter().take(5).collect::<String>());
-            return Err(Refusal::invalid(format_args!("no document has kind: Model and apiVersion: {version}{found}")));
+            return Err(failure!(InvalidSpec, "no document has kind: Model and apiVersion: {version}{found}"));
         }
         models.retain(|(name, _)| wanted.is_none_or(|wanted| wanted == name));
         let [(_, document)] = &models[..] else {
-            return Err(Refusal::invalid(format_args!("choose one Model with --model: there is {names}")));
+            return Err(failure!(InvalidSpec, "choose one Model with --model: there is {names}"));
         };
         manifest.spec = document.parse::<ModelDocument>()?.spec;
         Ok(manifest)
@@ -128,14 +128,16 @@ impl Manifest {
 
     pub fn config_map_key(&self, KeyRef { name, key }: &KeyRef) -> Result<&[u8]> {
         let content = self.config_maps.get(name).and_then(|data| data.get(key));
-        let missing = || format!("the manifest has no ConfigMap {name:?} with the key {key:?}: add it as a document");
-        content.map(Vec::as_slice).ok_or_else(|| Refusal::new("FetchFailed", missing()))
+        let missing = || {
+            failure!(FetchFailed, "the manifest has no ConfigMap {name:?} with the key {key:?}: add it as a document")
+        };
+        content.map(Vec::as_slice).ok_or_else(missing)
     }
 
     /// A Secret is seldom kept beside its Model, so the user's own logins stand in for a missing one.
     pub fn credentials(&self, reference: Option<&SecretRef>) -> Result<Credentials> {
         match reference.and_then(|reference| self.secrets.get(&reference.name)) {
-            Some(data) => Ok(Credentials::from_secret(data)?),
+            Some(data) => Credentials::from_secret(data),
             None => Ok(Credentials::from_environment()),
         }
     }
@@ -143,40 +145,36 @@ impl Manifest {
     pub fn profile(&self, device: &Device) -> Result<Profile> {
         if let Some(reference) = &device.profile_ref {
             if device.profile.is_some() {
-                return Err(Refusal::invalid(format_args!("device {:?} has both profile and profileRef", device.name)));
+                return Err(failure!(InvalidSpec, "device {:?} has both profile and profileRef", device.name));
             }
-            let content = self.config_map_key(reference).map_err(|missing| unknown_profile(missing.message))?;
-            let read = Profile::from_yaml(&String::from_utf8_lossy(content)).map_err(Refusal::from);
+            let content = self.config_map_key(reference).map_err(|missing| failure!(UnknownProfile, "{missing}"))?;
+            let read = Profile::from_yaml(&String::from_utf8_lossy(content)).map_err(Failure::from);
             return Ok(read.map_err(|refusal| refusal.within(&reference.key))?.1);
         }
         let name = device.profile_name();
         self.profiles.get(name).cloned().or_else(|| Profile::builtin(name)).ok_or_else(|| {
             let own = self.profiles.keys().cloned();
             let known = Profile::builtin_names().map(String::from).chain(own).collect::<Vec<_>>().join(", ");
-            unknown_profile(format!(
+            failure!(
+                UnknownProfile,
                 "there is no device profile {name:?}: choose one of {known}, or give a profile's file"
-            ))
+            )
         })
     }
-}
-
-fn unknown_profile(message: String) -> Refusal {
-    Refusal::new("UnknownProfile", message)
 }
 
 /// One map of a ConfigMap's or a Secret's two. Kustomize breaks base64 into lines, which the API server accepts.
 fn merged(name: &str, encoded: Values, plain: Values) -> Result<Data> {
     let decoded = encoded.into_iter().map(|(key, value)| match STANDARD.decode(value.replace(['\r', '\n'], "")) {
         Ok(bytes) => Ok((key, bytes)),
-        Err(_) => Err(Refusal::invalid(format_args!("the key {key:?} of {name:?} is not base64"))),
+        Err(_) => Err(failure!(InvalidSpec, "the key {key:?} of {name:?} is not base64")),
     });
     decoded.chain(plain.into_iter().map(|(key, value)| Ok((key, value.into())))).collect()
 }
 
 /// A manifest or a profile. `-` is standard input.
 pub(super) fn read_text(path: &Path) -> Result<String> {
-    let unreadable =
-        |cause: &dyn std::fmt::Display| Refusal::invalid(format!("can't read {}: {cause}", path.display()));
+    let unreadable = |cause: &dyn std::fmt::Display| failure!(InvalidSpec, "can't read {}: {cause}", path.display());
     let file: Box<dyn Read> = match path == Path::new("-") {
         true => Box::new(io::stdin()),
         false => Box::new(File::open(path).map_err(|cause| unreadable(&cause))?),

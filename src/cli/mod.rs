@@ -6,7 +6,6 @@ mod files;
 mod flags;
 mod inspect;
 mod manifest;
-mod refusal;
 mod terminal;
 
 use std::process::ExitCode;
@@ -14,7 +13,6 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
-use self::refusal::{Refusal, Result};
 use crate::{api, build, controller};
 
 const EXAMPLES: &str = "\

@@ -11,12 +11,12 @@ use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
-use super::{Refusal, Result};
+use crate::failure::{Failure, Result};
 
 pub(super) fn print(text: &str) -> Result<()> {
     match io::stdout().write_all(harmless(text).as_bytes()) {
         // A reader such as `head` may have seen enough.
-        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(Refusal::unwritable("standard output", cause)),
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(Failure::unwritable("standard output", cause)),
         _ => Ok(()),
     }
 }

@@ -19,8 +19,9 @@ use super::{
     publish::{self, Published},
 };
 use crate::{
-    api::{Device, Failure, KeyRef, ModelSpec, ModelStatus, Output, SecretRef, Source, Span, failure},
+    api::{Device, KeyRef, ModelSpec, ModelStatus, Output, SecretRef, Source, Span},
     build::{InputFile, Task},
+    failure::{Result, failure},
     source::{Credentials, Download, Remote},
     store::{Digest, Hold},
 };
@@ -28,7 +29,7 @@ use crate::{
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-pub(super) async fn run(context: &Context, model: &Model, goal: &Goal, damage: Damage) -> Result<Published, Failure> {
+pub(super) async fn run(context: &Context, model: &Model, goal: &Goal, damage: Damage) -> Result<Published> {
     let spec = model.spec.as_ref().map_err(|cause| failure!(InvalidSpec, "the spec can't be read: {cause}"))?;
     span("interval", &spec.interval)?;
     let allowed = time_allowed(context, spec)?;
@@ -47,11 +48,11 @@ pub(super) async fn run(context: &Context, model: &Model, goal: &Goal, damage: D
     publishing.await.map_err(|_| failure!(PublishFailed, "publishing took over {}", pretty(allowed)))?
 }
 
-pub(super) fn time_allowed(context: &Context, spec: &ModelSpec) -> Result<Duration, Failure> {
+pub(super) fn time_allowed(context: &Context, spec: &ModelSpec) -> Result<Duration> {
     Ok(span("timeout", &spec.timeout)?.unwrap_or(DEFAULT_TIMEOUT).min(context.options.max_timeout))
 }
 
-fn span(field: &str, span: &Option<Span>) -> Result<Option<Duration>, Failure> {
+fn span(field: &str, span: &Option<Span>) -> Result<Option<Duration>> {
     span.as_ref().map(Span::duration).transpose().map_err(|cause| failure!(InvalidSpec, "{field}: {cause}"))
 }
 
@@ -74,7 +75,7 @@ struct Attempt<'a> {
 
 impl Attempt<'_> {
     /// Gives the status that describes the build. `last_good` is there if that build may stand for unchanged files.
-    async fn build(&self, last_good: Option<Vec<Hold>>) -> Result<(ModelStatus, Vec<Hold>), Failure> {
+    async fn build(&self, last_good: Option<Vec<Hold>>) -> Result<(ModelStatus, Vec<Hold>)> {
         let Self { context, model, spec, .. } = *self;
         let (deadline, old, files) = (Instant::now() + self.allowed, &model.status, spec.files());
         let late = |_| failure!(FetchFailed, "fetching took over {}: see spec.timeout", pretty(self.allowed));
@@ -146,7 +147,7 @@ impl Attempt<'_> {
         self.fingerprint(revisions)
     }
 
-    async fn fetch(&self, source: &Source, dir: &Path) -> Result<Download, Failure> {
+    async fn fetch(&self, source: &Source, dir: &Path) -> Result<Download> {
         let download = match (&source.url, &source.config_map_ref) {
             (Some(url), None) => {
                 let remote = self.references.source(url, source).await?;
@@ -167,14 +168,14 @@ pub(super) struct References<'a> {
 }
 
 impl References<'_> {
-    pub async fn output(&self, output: &Output) -> Result<Remote, Failure> {
+    pub async fn output(&self, output: &Output) -> Result<Remote> {
         let Output { url, secret_ref, endpoint, region, insecure } = output.clone();
         let credentials = self.credentials(&secret_ref).await;
         let credentials = credentials.map_err(|cause| failure!(PublishFailed, "output: {cause}"))?;
         Ok(Remote { url, path: None, endpoint, region, insecure, credentials })
     }
 
-    async fn source(&self, url: &str, source: &Source) -> Result<Remote, Failure> {
+    async fn source(&self, url: &str, source: &Source) -> Result<Remote> {
         let Source { path, secret_ref, endpoint, region, insecure, .. } = source.clone();
         Ok(Remote {
             url: url.into(),
@@ -187,7 +188,7 @@ impl References<'_> {
     }
 
     /// Secrets aren't watched, so whatever is wrong with one is retried.
-    async fn credentials(&self, secret: &Option<SecretRef>) -> Result<Credentials, Failure> {
+    async fn credentials(&self, secret: &Option<SecretRef>) -> Result<Credentials> {
         let Some(SecretRef { name }) = secret else { return Ok(Credentials::default()) };
         let secret = Api::<Secret>::namespaced(self.context.client.clone(), self.namespace).get_opt(name).await;
         let secret = secret.map_err(|cause| failure!(FetchFailed, "can't read the Secret {name}: {cause}"))?;
@@ -196,7 +197,7 @@ impl References<'_> {
         Credentials::from_secret(&data).map_err(|cause| failure!(FetchFailed, "Secret {name}: {cause}"))
     }
 
-    async fn config_map(&self, KeyRef { name, key }: &KeyRef) -> Result<Vec<u8>, Failure> {
+    async fn config_map(&self, KeyRef { name, key }: &KeyRef) -> Result<Vec<u8>> {
         let map = Api::<ConfigMap>::namespaced(self.context.client.clone(), self.namespace).get_opt(name).await;
         let map = map.map_err(|cause| failure!(FetchFailed, "can't read the ConfigMap {name}: {cause}"))?;
         let map = map.ok_or_else(|| failure!(FetchFailed, "the ConfigMap {name} doesn't exist"))?;
@@ -205,7 +206,7 @@ impl References<'_> {
         content.ok_or_else(|| failure!(FetchFailed, "the ConfigMap {name} has no key {key:?}"))
     }
 
-    async fn profile(&self, device: &Device) -> Result<Profile, Failure> {
+    async fn profile(&self, device: &Device) -> Result<Profile> {
         if let Some(key) = &device.profile_ref {
             return Ok(Profile::from_yaml(&String::from_utf8_lossy(&self.config_map(key).await?))?.1);
         }

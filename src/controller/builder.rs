@@ -12,12 +12,12 @@ use walkdir::WalkDir;
 
 use super::{Options, cache::Model, lock, metrics::Metrics, publish::store_failed, queue::FairQueue};
 use crate::{
-    api::{Failure, Reason, failure},
     build::{
         Built, OUT, Task, child,
         job::{Jobs, Order},
         read_verdict,
     },
+    failure::{Reason, Result, failure},
     store::{Digest, Hold, Store},
 };
 
@@ -61,13 +61,7 @@ impl Builder {
     }
 
     /// `dir` has the task's downloads. Only the compiler's own time counts against `time`.
-    pub async fn build(
-        &self,
-        model: &Model,
-        task: &Task,
-        dir: &Path,
-        time: Duration,
-    ) -> Result<(Built, Vec<Hold>), Failure> {
+    pub async fn build(&self, model: &Model, task: &Task, dir: &Path, time: Duration) -> Result<(Built, Vec<Hold>)> {
         let key = self.key(model, task);
         let turn = self.turn_for(key);
         let _only_builder = turn.lock().await;
@@ -108,8 +102,8 @@ impl Builder {
         turn
     }
 
-    fn recall(&self, key: Digest) -> Option<Result<(Built, Vec<Hold>), Failure>> {
-        match self.store.recall::<Result<Built, Failure>>(key)? {
+    fn recall(&self, key: Digest) -> Option<Result<(Built, Vec<Hold>)>> {
+        match self.store.recall::<Result<Built>>(key)? {
             Ok(built) => {
                 let digests = built.devices.iter().flat_map(|device| device.digests());
                 let holds = digests.map(|digest| self.store.hold(digest)).collect::<Option<_>>()?;
@@ -120,14 +114,7 @@ impl Builder {
     }
 
     /// One run of the compiler. It takes what it used off `time`.
-    async fn run(
-        &self,
-        model: &Model,
-        task: &Task,
-        dir: &Path,
-        memory: u64,
-        time: &mut Duration,
-    ) -> Result<Built, Failure> {
+    async fn run(&self, model: &Model, task: &Task, dir: &Path, memory: u64, time: &mut Duration) -> Result<Built> {
         let reserved = if self.jobs.is_some() { 0 } else { mebibytes(memory) };
         let _reserved = self.free_memory.acquire_many(reserved).await;
         let (mut run, start, timeout) = (self.metrics.start_build(), Instant::now(), *time);
@@ -150,7 +137,7 @@ impl Builder {
     }
 
     /// Moves a build's files into the store, and fills in their digests.
-    async fn keep(&self, mut built: Built, out: &Path) -> Result<(Built, Vec<Hold>), Failure> {
+    async fn keep(&self, mut built: Built, out: &Path) -> Result<(Built, Vec<Hold>)> {
         let mut stored = HashMap::new();
         for device in &mut built.devices {
             let model = format!("{}.tflite", device.name);

@@ -7,7 +7,10 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 
-use crate::api::{Failure, ModelStatus, Step, Summary};
+use crate::{
+    api::{ModelStatus, Summary},
+    failure::{Failure, Step},
+};
 
 const READY: &str = "Ready";
 const RECONCILING: &str = "Reconciling";
@@ -154,7 +157,7 @@ fn condition(kind: &str, status: &str, reason: &str, message: &str, goal: &Goal)
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::{DeviceStatus, failure};
+    use crate::{api::DeviceStatus, failure::failure};
 
     const GOAL: Goal = Goal { generation: 1, requested_at: None, references: None };
 

@@ -20,7 +20,10 @@ use super::{
     cache::Model,
     publish::{checked_out, store_failed},
 };
-use crate::api::{DeviceStatus, Failure, failure};
+use crate::{
+    api::DeviceStatus,
+    failure::{Failure, Result, failure},
+};
 
 /// Shows in a ConfigMap's metadata, which is all that is watched, which artifact it holds.
 pub(super) const DIGEST_ANNOTATION: &str = "modelkiln.dev/digest";
@@ -51,17 +54,17 @@ pub(super) fn is_intact(context: &Context, model: &Model, device: &DeviceStatus,
 }
 
 /// Fails where [`write`] would, for lack of ownership, quota or permission, but changes nothing.
-pub(super) async fn rehearse(context: &Context, model: &Model, devices: &[DeviceStatus]) -> Result<(), Failure> {
+pub(super) async fn rehearse(context: &Context, model: &Model, devices: &[DeviceStatus]) -> Result<()> {
     write_all(context, model, devices, &PostParams { dry_run: true, ..Default::default() }).await.map(drop)
 }
 
 /// Writes those that the devices name, unless they are right already.
-pub(super) async fn write(context: &Context, model: &Model, devices: &[DeviceStatus]) -> Result<Versions, Failure> {
+pub(super) async fn write(context: &Context, model: &Model, devices: &[DeviceStatus]) -> Result<Versions> {
     write_all(context, model, devices, &PostParams::default()).await
 }
 
 /// Deletes those of the last build that `devices` no longer name.
-pub(super) async fn prune(context: &Context, model: &Model, devices: &[DeviceStatus]) -> Result<(), Failure> {
+pub(super) async fn prune(context: &Context, model: &Model, devices: &[DeviceStatus]) -> Result<()> {
     let names = model.status.devices.iter().flat_map(|device| &device.artifact.config_map);
     for name in names.filter(|&name| devices.iter().all(|device| device.artifact.config_map.as_ref() != Some(name))) {
         if let Some(map) = context.cache.config_map(model.home(), name).filter(|map| owns(model, &**map)) {
@@ -77,7 +80,7 @@ pub(super) async fn prune(context: &Context, model: &Model, devices: &[DeviceSta
 }
 
 /// Copies what a device's ConfigMap holds into `dir`, unchecked, as `model.tflite` and the files' own names.
-pub(super) async fn read(context: &Context, model: &Model, device: &DeviceStatus, dir: &Path) -> Result<(), Failure> {
+pub(super) async fn read(context: &Context, model: &Model, device: &DeviceStatus, dir: &Path) -> Result<()> {
     let Some(name) = &device.artifact.config_map else { return Ok(()) };
     let map = api(context, model).get_opt(name).await.map_err(|cause| failed(name, cause))?;
     let data = map.and_then(|map| map.binary_data).unwrap_or_default();
@@ -89,12 +92,7 @@ pub(super) async fn read(context: &Context, model: &Model, device: &DeviceStatus
     Ok(())
 }
 
-async fn write_all(
-    context: &Context,
-    model: &Model,
-    devices: &[DeviceStatus],
-    how: &PostParams,
-) -> Result<Versions, Failure> {
+async fn write_all(context: &Context, model: &Model, devices: &[DeviceStatus], how: &PostParams) -> Result<Versions> {
     let mut versions = Versions::new();
     for device in devices {
         if let Some(name) = &device.artifact.config_map {
@@ -110,7 +108,7 @@ async fn write_one(
     device: &DeviceStatus,
     name: &str,
     how: &PostParams,
-) -> Result<ConfigMap, Failure> {
+) -> Result<ConfigMap> {
     let _in_memory = context.config_map_writers.acquire().await;
     let (api, data) = (api(context, model), content(context, device).await?);
     let fill = |mut map: ConfigMap| {
@@ -140,7 +138,7 @@ async fn write_one(
     }
 }
 
-async fn content(context: &Context, device: &DeviceStatus) -> Result<BTreeMap<String, ByteString>, Failure> {
+async fn content(context: &Context, device: &DeviceStatus) -> Result<BTreeMap<String, ByteString>> {
     let artifact = checked_out(context, &device.artifact.digest).await?;
     let mut copies = Vec::new();
     for file in &device.files {

@@ -129,7 +129,7 @@ pub(super) fn back_off(failures: u32, jitter: f64) -> Duration {
 #[cfg(test)]
 mod tests {
     use super::{Action::*, *};
-    use crate::{api::failure, controller::conditions};
+    use crate::{controller::conditions, failure::failure};
 
     const GOAL: Goal = Goal { generation: 1, requested_at: None, references: None };
     const MINUTE: Duration = Duration::from_secs(60);

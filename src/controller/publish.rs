@@ -9,7 +9,8 @@ use super::{
     config_maps::{self, Versions},
 };
 use crate::{
-    api::{DeviceStatus, Failure, ModelSpec, ModelStatus, failure},
+    api::{DeviceStatus, ModelSpec, ModelStatus},
+    failure::{Failure, Result, failure},
     publish::{Bundle, push},
     store::{Digest, Hold, LocalCopy},
 };
@@ -29,7 +30,7 @@ pub(super) async fn run(
     spec: &ModelSpec,
     mut status: ModelStatus,
     holds: Vec<Hold>,
-) -> Result<Published, Failure> {
+) -> Result<Published> {
     for device in &mut status.devices {
         device.artifact.config_map = config_maps::name(context, model, device);
         device.artifact.reference = None;
@@ -62,7 +63,7 @@ pub(super) fn linked(context: &Context, mut status: ModelStatus) -> ModelStatus 
     status
 }
 
-pub(super) async fn checked_out(context: &Context, digest: &str) -> Result<LocalCopy, Failure> {
+pub(super) async fn checked_out(context: &Context, digest: &str) -> Result<LocalCopy> {
     let missing = || failure!(PublishFailed, "the store no longer has {digest}");
     context.store.get(Digest::parse(digest).ok_or_else(missing)?).await.map_err(store_failed)?.ok_or_else(missing)
 }
@@ -72,7 +73,7 @@ pub(super) fn store_failed(cause: io::Error) -> Failure {
 }
 
 /// `copies` keeps the bundle's paths valid.
-async fn bundle(context: &Context, device: &DeviceStatus, copies: &mut Vec<LocalCopy>) -> Result<Bundle, Failure> {
+async fn bundle(context: &Context, device: &DeviceStatus, copies: &mut Vec<LocalCopy>) -> Result<Bundle> {
     let mut paths = Vec::new();
     for digest in device.digests() {
         let copy = checked_out(context, digest).await?;

@@ -32,7 +32,8 @@ use super::{
     restore,
 };
 use crate::{
-    api::{Failure, ModelStatus, REQUESTED_AT, Reason, failure},
+    api::{ModelStatus, REQUESTED_AT},
+    failure::{Reason, Result, failure},
     store::Hold,
 };
 
@@ -49,15 +50,15 @@ struct Track {
     history: History,
     task: Option<(AbortOnDropHandle<()>, oneshot::Receiver<Outcome>)>,
     /// A finished build that the status doesn't show yet.
-    unrecorded: Option<Box<Result<Published, Failure>>>,
+    unrecorded: Option<Box<Result<Published>>>,
     /// The resource version that the last write replaced, and the blobs that only the new status refers to.
     superseded: Option<(Option<String>, Vec<Hold>)>,
     config_maps: Versions,
 }
 
 enum Outcome {
-    Built(Box<Result<Published, Failure>>),
-    Restored(Result<Versions, Failure>),
+    Built(Box<Result<Published>>),
+    Restored(Result<Versions>),
 }
 
 /// What a look at a Model comes to.
@@ -268,13 +269,13 @@ impl Track {
 }
 
 /// A bug that one Model sets off must not leave it waiting for ever.
-async fn guarded<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+async fn guarded<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let result = std::panic::AssertUnwindSafe(work).catch_unwind().await;
     result.unwrap_or_else(|_| Err(failure!(BuildFailed, "the controller hit a bug: see its log")))
 }
 
 /// The status after a build.
-fn conclude(old: &ModelStatus, goal: &Goal, result: &Result<Published, Failure>, damage: Damage) -> ModelStatus {
+fn conclude(old: &ModelStatus, goal: &Goal, result: &Result<Published>, damage: Damage) -> ModelStatus {
     let failure = match result {
         Ok(published) => return conditions::succeeded(published.status.clone(), goal),
         Err(failure) => failure,

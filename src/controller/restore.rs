@@ -12,17 +12,18 @@ use super::{
     publish::store_failed,
 };
 use crate::{
-    api::{DeviceStatus, Failure, failure},
+    api::DeviceStatus,
+    failure::{Reason, Result, failure},
     publish,
     store::Digest,
 };
 
-pub(super) async fn run(context: &Context, model: &Model) -> Result<Versions, Failure> {
+pub(super) async fn run(context: &Context, model: &Model) -> Result<Versions> {
     let (mut versions, mut first_failure) = (Versions::new(), None);
     for device in &model.status.devices {
         let refilled = refill(context, model, device).await;
         // A ConfigMap that couldn't be read may have the last copy of a file.
-        let is_safe = refilled.as_ref().err().is_none_or(|failure| failure.reason == crate::api::Reason::ArtifactLost);
+        let is_safe = refilled.as_ref().err().is_none_or(|failure| failure.reason == Reason::ArtifactLost);
         if is_safe && context.store.contains(&device.artifact.digest) {
             versions.append(&mut config_maps::write(context, model, std::slice::from_ref(device)).await?);
         }
@@ -31,7 +32,7 @@ pub(super) async fn run(context: &Context, model: &Model) -> Result<Versions, Fa
     first_failure.map_or(Ok(versions), Err)
 }
 
-async fn refill(context: &Context, model: &Model, device: &DeviceStatus) -> Result<(), Failure> {
+async fn refill(context: &Context, model: &Model, device: &DeviceStatus) -> Result<()> {
     let is_whole = || device.digests().all(|digest| context.store.contains(digest));
     if is_whole() {
         return Ok(());
@@ -52,7 +53,7 @@ async fn refill(context: &Context, model: &Model, device: &DeviceStatus) -> Resu
             let dir = workspace.path().join("output");
             let pulled =
                 timeout(time_allowed(context, spec)?, publish::restore(&context.web, &remote, reference, &dir));
-            Ok::<_, Failure>(pulled.await.map_err(|_| failure!(FetchFailed, "it timed out"))??)
+            pulled.await.map_err(|_| failure!(FetchFailed, "it timed out"))?
         };
         let dir = pull.await.map_err(|cause| lost(&format_args!("pulling {reference} failed: {cause}")))?;
         take_from(context, device, &dir).await?;
@@ -61,7 +62,7 @@ async fn refill(context: &Context, model: &Model, device: &DeviceStatus) -> Resu
 }
 
 /// Stores the files in `dir` that are missing, and have the digests that the status says.
-async fn take_from(context: &Context, device: &DeviceStatus, dir: &Path) -> Result<(), Failure> {
+async fn take_from(context: &Context, device: &DeviceStatus, dir: &Path) -> Result<()> {
     let names = ["model.tflite"].into_iter().chain(device.files.iter().map(|file| file.name.as_str()));
     for (name, digest) in names.zip(device.digests()).filter(|(_, digest)| !context.store.contains(digest)) {
         let Some(path) = Path::new(name).file_name().map(|name| dir.join(name)) else { continue };

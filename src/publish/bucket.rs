@@ -6,7 +6,10 @@ use object_store::{ObjectStoreExt, buffered::BufWriter, path::Path as Key};
 use tokio::{fs::File, io::AsyncWriteExt};
 
 use super::{Bundle, MODEL, unreadable};
-use crate::source::{Client, Error, Remote, Result, s3::Bucket};
+use crate::{
+    failure::{Failure, Result},
+    source::{Client, Remote, s3::Bucket},
+};
 
 pub(super) async fn push(client: &Client, output: &Remote, bundles: &[Bundle]) -> Result<Vec<String>> {
     let bucket = Bucket::open(client, output)?;
@@ -35,6 +38,6 @@ async fn upload(bucket: &Bucket, key: Key, path: &Path) -> Result<()> {
     };
     written.await.map_err(|cause| match cause.downcast::<object_store::Error>() {
         Ok(cause) => bucket.failed(&key, &cause),
-        Err(cause) => Error::network(bucket.url(&key), &cause),
+        Err(cause) => Failure::network(bucket.url(&key), &cause),
     })
 }

@@ -15,7 +15,10 @@ use tempfile::NamedTempFile;
 use tokio_util::io::ReaderStream;
 
 use super::{Bundle, unreadable};
-use crate::source::{Client, Remote, Result, digest, error, registry::Registry};
+use crate::{
+    failure::{Result, failure},
+    source::{Client, Remote, digest, registry::Registry},
+};
 
 pub(super) async fn push(
     client: &Client,
@@ -24,7 +27,7 @@ pub(super) async fn push(
     bundles: &[Bundle],
 ) -> Result<Vec<String>> {
     if output.url.rsplit('/').next().is_some_and(|name| name.contains([':', '@'])) {
-        return Err(error!(InvalidSpec, "{} must name a repository, with no tag: devices give the tags", output.url));
+        return Err(failure!(InvalidSpec, "{} must name a repository, with no tag: devices give the tags", output.url));
     }
     let mut registry = Registry::open(client, output)?;
     let mut manifests = Vec::new();

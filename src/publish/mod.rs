@@ -5,7 +5,10 @@ mod image;
 
 use std::path::{Path, PathBuf};
 
-use crate::source::{Client, Error, Reason, Remote, Result, Scheme, error};
+use crate::{
+    failure::{Failure, Reason, Result, failure},
+    source::{Client, Remote, Scheme},
+};
 
 /// The artifact's name wherever it is published.
 const MODEL: &str = "model.tflite";
@@ -42,11 +45,11 @@ pub(crate) async fn push(
     let pushed = match output.scheme()? {
         Scheme::Oci(_) => image::push(client, output, source_digest, bundles).await,
         Scheme::S3(_) => bucket::push(client, output, bundles).await,
-        _ => Err(error!(InvalidSpec, "an output's URL must start with oci:// or s3://")),
+        _ => Err(failure!(InvalidSpec, "an output's URL must start with oci:// or s3://")),
     };
     pushed.map_err(|failure| match failure.reason {
         Reason::InvalidSpec => failure,
-        _ => error!(PublishFailed, "can't push to {}: {failure}", output.url),
+        _ => failure!(PublishFailed, "can't push to {}: {failure}", output.url),
     })
 }
 
@@ -61,6 +64,6 @@ pub(crate) async fn restore(client: &Client, output: &Remote, reference: &str, d
     Ok(client.download(&Remote { url, ..output.clone() }, dir, MAX_BYTES).await?.path)
 }
 
-fn unreadable(cause: impl std::fmt::Display) -> Error {
-    error!(PublishFailed, "can't read the build's files: {cause}")
+fn unreadable(cause: impl std::fmt::Display) -> Failure {
+    failure!(PublishFailed, "can't read the build's files: {cause}")
 }

@@ -12,10 +12,8 @@ use flate2::read::MultiGzDecoder;
 use indicatif::HumanBytes;
 use zip::ZipArchive;
 
-use super::{
-    Error, Result, error,
-    sink::{MAX_FILES, below},
-};
+use super::sink::{MAX_FILES, below};
+use crate::failure::{Failure, Result, failure};
 
 /// An archive may expand to this size, or by `MAX_RATIO` if that is more.
 const FREE_BYTES: u64 = 256 << 20;
@@ -37,7 +35,7 @@ pub(crate) fn open(source: &Path, inner: Option<&str>, scratch: &Path, max_bytes
         }
         if let Some(path) = inner {
             let wanted =
-                below(&at, path).ok_or_else(|| error!(InvalidSpec, "the path {path:?} leads out of the source"))?;
+                below(&at, path).ok_or_else(|| failure!(InvalidSpec, "the path {path:?} leads out of the source"))?;
             if wanted.exists() {
                 (at, inner) = (wanted, None);
                 continue;
@@ -53,7 +51,7 @@ pub(crate) fn open(source: &Path, inner: Option<&str>, scratch: &Path, max_bytes
     let Some(path) = inner else { return Ok(at) };
     let entries = if at.is_dir() { visible_entries(&at) } else { vec![at] };
     let names: Vec<_> = entries.iter().take(20).filter_map(|entry| entry.file_name()?.to_str()).collect();
-    Err(error!(InvalidSpec, "the source has no path {path:?}; it holds {}", names.join(", ")))
+    Err(failure!(InvalidSpec, "the source has no path {path:?}; it holds {}", names.join(", ")))
 }
 
 /// What a folder holds, without what desktops add to it. A file holds nothing.
@@ -91,7 +89,7 @@ impl Unpacker {
         if !path.is_file() {
             return Ok(false);
         }
-        let unreadable = |cause| error!(FetchFailed, "can't read {}: {cause}", path.display());
+        let unreadable = |cause| failure!(FetchFailed, "can't read {}: {cause}", path.display());
         let mut file = File::open(path).map_err(unreadable)?;
         let head = head(&mut file).map_err(unreadable)?;
         if self.written == 0 || self.whiteouts {
@@ -102,7 +100,7 @@ impl Unpacker {
             [0x1f, 0x8b, 8, ..] => self.gunzip(MultiGzDecoder::new(head.chain(file)), into)?,
             _ if is_tar(&head) => self.untar(head.chain(BufReader::new(file)), into)?,
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0xfd, b'7', b'z', b'X', b'Z', ..] | [b'B', b'Z', b'h', b'1'..=b'9', ..] => {
-                return Err(error!(
+                return Err(failure!(
                     InvalidModel,
                     "zstd, xz and bzip2 are not supported: pack the model with gzip or zip"
                 ));
@@ -122,7 +120,7 @@ impl Unpacker {
     }
 
     fn untar(&mut self, content: impl Read, into: &Path) -> Result<()> {
-        fs::create_dir_all(into).map_err(Error::disk)?;
+        fs::create_dir_all(into).map_err(Failure::unsaved_download)?;
         let allowance = Cell::new(MAX_HEADER_BYTES);
         let mut archive = tar::Archive::new(Rationed { content, allowance: &allowance });
         for member in archive.entries().map_err(damaged)? {
@@ -150,7 +148,7 @@ impl Unpacker {
         if is_one_file(&archive.file_names().flatten().collect::<Vec<_>>()) {
             return Ok(false);
         }
-        fs::create_dir_all(into).map_err(Error::disk)?;
+        fs::create_dir_all(into).map_err(Failure::unsaved_download)?;
         for index in 0..archive.len() {
             let mut member = archive.by_index(index).map_err(damaged)?;
             self.admit(member.size())?;
@@ -182,7 +180,7 @@ impl Unpacker {
         }
         let created = fs::create_dir_all(folder).and_then(|()| File::create(&path));
         let file = created.map_err(|cause| match cause.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Error::disk(cause),
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Failure::unsaved_download(cause),
             _ => damaged(format_args!("the member {name:?} can't be created: {cause}")),
         })?;
         self.copy(content, file)
@@ -198,14 +196,17 @@ impl Unpacker {
             }
             self.ensure_room(count as u64)?;
             self.written += count as u64;
-            to.write_all(&buffer[..count]).map_err(Error::disk)?;
+            to.write_all(&buffer[..count]).map_err(Failure::unsaved_download)?;
         }
     }
 
     fn admit(&mut self, size: u64) -> Result<()> {
         self.files += 1;
         if self.files > MAX_FILES {
-            return Err(error!(SourceTooLarge, "the archive has more than {MAX_FILES} members: pack the model alone"));
+            return Err(failure!(
+                SourceTooLarge,
+                "the archive has more than {MAX_FILES} members: pack the model alone"
+            ));
         }
         self.ensure_room(size)
     }
@@ -213,11 +214,15 @@ impl Unpacker {
     fn ensure_room(&self, bytes: u64) -> Result<()> {
         let total = self.written.saturating_add(bytes);
         if total > self.max_bytes {
-            return Err(error!(SourceTooLarge, "the archive expands past the limit of {}", HumanBytes(self.max_bytes)));
+            return Err(failure!(
+                SourceTooLarge,
+                "the archive expands past the limit of {}",
+                HumanBytes(self.max_bytes)
+            ));
         }
         if total > FREE_BYTES.max(self.packed.saturating_mul(MAX_RATIO)) {
             let floor = HumanBytes(FREE_BYTES);
-            return Err(error!(SourceTooLarge, "the archive expands over {MAX_RATIO} times, and past {floor}"));
+            return Err(failure!(SourceTooLarge, "the archive expands over {MAX_RATIO} times, and past {floor}"));
         }
         Ok(())
     }
@@ -256,6 +261,6 @@ fn is_one_file(members: &[impl AsRef<str>]) -> bool {
         || names().any(|name| name == "model.weights.h5" || name.split('/').skip(1).eq(["data.pkl"]))
 }
 
-fn damaged(cause: impl Display) -> Error {
-    error!(InvalidModel, "the archive is damaged: {cause}")
+fn damaged(cause: impl Display) -> Failure {
+    failure!(InvalidModel, "the archive is damaged: {cause}")
 }

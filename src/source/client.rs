@@ -6,7 +6,8 @@ use http::{HeaderValue, Method, StatusCode, header};
 use reqwest::{Certificate, Request, Response, redirect::Policy};
 use url::{Position, Url};
 
-use super::{Credentials, Error, Guard, Result, error, guard::Gate};
+use super::{Credentials, Guard, guard::Gate};
+use crate::failure::{Failure, Result, failure};
 
 const MAX_REDIRECTS: usize = 10;
 /// For manifests, tokens and listings, which are read into memory.
@@ -37,7 +38,7 @@ impl Client {
             .read_timeout(Duration::from_secs(300))
             .pool_max_idle_per_host(4)
             .build();
-        Ok(Self { http: http.map_err(|cause| Error::network("can't set up TLS", &cause))?, gate })
+        Ok(Self { http: http.map_err(|cause| Failure::network("can't set up TLS", &cause))?, gate })
     }
 
     /// This client, trusting the private CA of `credentials` too.
@@ -45,7 +46,7 @@ impl Client {
         match credentials.authority.as_deref().map(Certificate::from_pem_bundle) {
             None => Ok(self.clone()),
             Some(Ok(authorities)) if !authorities.is_empty() => Self::build(self.gate.clone(), authorities),
-            Some(_) => Err(error!(FetchFailed, "the Secret's ca.crt holds no PEM certificate")),
+            Some(_) => Err(failure!(FetchFailed, "the Secret's ca.crt holds no PEM certificate")),
         }
     }
 
@@ -58,7 +59,7 @@ impl Client {
             let response = self.http.execute(request).await.map_err(|cause| failed(&url, cause))?;
             let (Some(next), Some(again)) = (redirection(&response), again) else { return Ok(response) };
             if url.scheme() == "https" && next.scheme() != "https" {
-                return Err(error!(FetchFailed, "{first} redirects from HTTPS to the insecure {}", shown(&next)));
+                return Err(failure!(FetchFailed, "{first} redirects from HTTPS to the insecure {}", shown(&next)));
             }
             request = again;
             if next.origin() != url.origin() {
@@ -67,7 +68,7 @@ impl Client {
             }
             *request.url_mut() = next;
         }
-        Err(error!(FetchFailed, "{first} redirects more than {MAX_REDIRECTS} times"))
+        Err(failure!(FetchFailed, "{first} redirects more than {MAX_REDIRECTS} times"))
     }
 
     /// A request without a body. A `user:password@` in the URL serves when there is no `authorization`.
@@ -84,7 +85,7 @@ fn redirection(response: &Response) -> Option<Url> {
 }
 
 pub(super) fn parse_url(text: &str) -> Result<Url> {
-    Url::parse(text).map_err(|cause| error!(InvalidSpec, "the URL is malformed: {cause}"))
+    Url::parse(text).map_err(|cause| failure!(InvalidSpec, "the URL is malformed: {cause}"))
 }
 
 /// A URL without its password and query, which may hold a signature.
@@ -92,8 +93,8 @@ pub(super) fn shown(url: &Url) -> String {
     format!("{}://{}", url.scheme(), &url[Position::BeforeHost..Position::AfterPath])
 }
 
-pub(super) fn failed(url: &Url, cause: reqwest::Error) -> Error {
-    Error::network(shown(url), &cause.without_url())
+pub(super) fn failed(url: &Url, cause: reqwest::Error) -> Failure {
+    Failure::network(shown(url), &cause.without_url())
 }
 
 /// Turns any answer but a success into an error. The body is never quoted: it could be an internal service's.
@@ -103,7 +104,7 @@ pub(super) fn successful(response: Response) -> Result<Response> {
         StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => ": check the address and the credentials",
         _ => "",
     };
-    Err(error!(FetchFailed, "{} answers {}{advice}", shown(response.url()), response.status()))
+    Err(failure!(FetchFailed, "{} answers {}{advice}", shown(response.url()), response.status()))
 }
 
 /// The body of a small, successful answer.
@@ -112,7 +113,7 @@ pub(super) async fn document(response: Response) -> Result<Vec<u8>> {
     while let Some(chunk) = response.chunk().await.map_err(|cause| failed(response.url(), cause))? {
         body.extend_from_slice(&chunk);
         if body.len() > MAX_DOCUMENT_BYTES {
-            return Err(error!(FetchFailed, "{} answers with more than 4 MiB", shown(response.url())));
+            return Err(failure!(FetchFailed, "{} answers with more than 4 MiB", shown(response.url())));
         }
     }
     Ok(body)

@@ -6,7 +6,7 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use http::HeaderValue;
 use serde::Deserialize;
 
-use super::{Result, error};
+use crate::failure::{Result, failure};
 
 #[derive(Clone, Default)]
 pub(crate) struct Credentials {
@@ -45,7 +45,7 @@ impl Credentials {
         let pair = |first: &[&str], second: &[&str]| match (text(first), text(second)) {
             (Some(first), Some(second)) => Ok(Some((first, second))),
             (None, None) => Ok(None),
-            _ => Err(error!(FetchFailed, "the Secret needs both {} and {}", first[0], second[0])),
+            _ => Err(failure!(FetchFailed, "the Secret needs both {} and {}", first[0], second[0])),
         };
         let access_key = pair(&["AWS_ACCESS_KEY_ID", "accesskey"], &["AWS_SECRET_ACCESS_KEY", "secretkey"])?;
         let credentials = Self {
@@ -68,7 +68,7 @@ impl Credentials {
             Self { token: None, login: None, hub_token: None, access_key: None, authority: None, registries }
                 if registries.is_empty() =>
             {
-                Err(error!(
+                Err(failure!(
                     FetchFailed,
                     "the Secret holds no credentials: it needs token, username and password, .dockerconfigjson, \
                      AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or ca.crt"
@@ -119,7 +119,7 @@ pub(super) fn bearer(token: &str) -> Result<HeaderValue> {
 
 fn sensitive(text: &str) -> Result<HeaderValue> {
     let mut value =
-        HeaderValue::from_str(text).map_err(|_| error!(FetchFailed, "the token has a control character"))?;
+        HeaderValue::from_str(text).map_err(|_| failure!(FetchFailed, "the token has a control character"))?;
     value.set_sensitive(true);
     Ok(value)
 }
@@ -138,8 +138,8 @@ fn registry_logins(json: &[u8]) -> Result<BTreeMap<String, String>> {
     }
 
     // The parser's own message may quote a password.
-    let config: Config =
-        serde_json::from_slice(json).map_err(|_| error!(FetchFailed, "the Secret's .dockerconfigjson is malformed"))?;
+    let config: Config = serde_json::from_slice(json)
+        .map_err(|_| failure!(FetchFailed, "the Secret's .dockerconfigjson is malformed"))?;
     let logins = config.auths.into_iter().filter_map(|(registry, entry)| {
         let login = match entry.username.zip(entry.password) {
             Some((name, password)) => format!("{name}:{password}"),

@@ -9,7 +9,7 @@ use std::{
 use sha2::{Digest, Sha256};
 use walkdir::{DirEntry, WalkDir};
 
-use super::{Result, error};
+use crate::failure::{Result, failure};
 
 /// Starts the name of the folder in which a build is being written.
 pub(crate) const STAGING: &str = ".kiln-";
@@ -42,7 +42,7 @@ pub(super) fn of_listing(mut files: Vec<(String, String)>) -> String {
 /// The digest of a local file or folder. `except` is a folder to leave out, should it lie inside: a build's output.
 pub(crate) fn of_path(path: &Path, except: &Path) -> Result<String> {
     let digest = if path.is_dir() { of_folder(path, except.canonicalize().ok()) } else { of_file(path) };
-    digest.map_err(|cause| error!(FetchFailed, "can't read {}: {cause}", path.display()))
+    digest.map_err(|cause| failure!(FetchFailed, "can't read {}: {cause}", path.display()))
 }
 
 fn of_folder(root: &Path, except: Option<PathBuf>) -> io::Result<String> {
@@ -61,7 +61,7 @@ fn of_folder(root: &Path, except: Option<PathBuf>) -> io::Result<String> {
 
 pub(crate) fn verify(digest: &str, pin: Option<&str>) -> Result<()> {
     match pin {
-        Some(pin) if !pin.eq_ignore_ascii_case(digest) => Err(error!(
+        Some(pin) if !pin.eq_ignore_ascii_case(digest) => Err(failure!(
             DigestMismatch,
             "the content has the digest {digest}, but is pinned to {pin}: if the change is intended, update the pin"
         )),

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use url::{Host, Url};
 
-use super::{Result, error};
+use crate::failure::{Result, failure};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Guard {
@@ -53,7 +53,7 @@ impl Guard {
         if is_public(address) || allowed.iter().any(covers) {
             return Ok(());
         }
-        Err(error!(
+        Err(failure!(
             SourceForbidden,
             "{host} is a loopback, link-local or private address: an administrator can allow it with --allow-source"
         ))

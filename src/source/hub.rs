@@ -9,12 +9,12 @@ use serde::Deserialize;
 use url::Url;
 
 use super::{
-    Client, Download, Remote, Result,
+    Client, Download, Remote,
     client::{document, parse_url},
-    error,
     sink::{MAX_FILES, Sink},
     web::validator,
 };
+use crate::failure::{Result, failure};
 
 pub(super) struct Repository {
     client: Client,
@@ -46,7 +46,7 @@ impl Repository {
         let (owner, name) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
         let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
         if [owner, name, revision].iter().any(|part| part.is_empty()) {
-            return Err(error!(InvalidSpec, "write {} as hf://owner/repo or hf://owner/repo@revision", remote.url));
+            return Err(failure!(InvalidSpec, "write {} as hf://owner/repo or hf://owner/repo@revision", remote.url));
         }
         let base = joined([parts.next()]);
         Ok(Self {
@@ -122,12 +122,12 @@ impl Repository {
                 };
                 Ok(names.iter().copied().filter(needed).take(MAX_FILES).collect())
             }
-            [] if models.is_empty() => Err(error!(
+            [] if models.is_empty() => Err(failure!(
                 InvalidModel,
                 "hf://{place} has no ONNX, TFLite or SavedModel file: export the model to one of those first"
             )),
-            [] => Err(error!(FetchFailed, "hf://{place} is not a model; the repository has {}", choices(&models))),
-            ref several => Err(error!(
+            [] => Err(failure!(FetchFailed, "hf://{place} is not a model; the repository has {}", choices(&models))),
+            ref several => Err(failure!(
                 InvalidSpec,
                 "hf://{place} has {} models: choose one with --path or spec.source.path: {}",
                 several.len(),
@@ -139,7 +139,7 @@ impl Repository {
     async fn listing(&self) -> Result<Listing> {
         let route = ["api", "models", &self.owner, &self.name, "revision", &self.revision];
         serde_json::from_slice(&document(self.ask(Method::GET, route).await?).await?)
-            .map_err(|cause| error!(FetchFailed, "can't list hf://{}/{}: {cause}", self.owner, self.name))
+            .map_err(|cause| failure!(FetchFailed, "can't list hf://{}/{}: {cause}", self.owner, self.name))
     }
 
     async fn file(&self, method: Method, revision: &str, path: &str) -> Result<Response> {
@@ -150,7 +150,7 @@ impl Repository {
     async fn ask(&self, method: Method, route: impl IntoIterator<Item = &str>) -> Result<Response> {
         let mut url = self.endpoint.clone();
         url.path_segments_mut()
-            .map_err(|()| error!(InvalidSpec, "HF_ENDPOINT must be an https:// URL"))?
+            .map_err(|()| failure!(InvalidSpec, "HF_ENDPOINT must be an https:// URL"))?
             .pop_if_empty()
             .extend(route);
         self.client.ask(method, url, self.authorization.as_ref()).await

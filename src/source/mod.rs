@@ -4,7 +4,6 @@ mod archive;
 mod client;
 mod credentials;
 pub(crate) mod digest;
-mod error;
 mod guard;
 mod hub;
 pub(crate) mod oci;
@@ -18,10 +17,11 @@ use std::path::{Path, PathBuf};
 pub(crate) use archive::open;
 pub(crate) use client::Client;
 pub(crate) use credentials::Credentials;
-pub(crate) use error::{Error, Reason, Result, error};
 pub(crate) use guard::{Allowed, Guard};
 use serde::{Deserialize, Serialize};
 use sink::Sink;
+
+use crate::failure::{Failure, Result, failure};
 
 /// A place on the network, and what it takes to reach it.
 #[derive(Clone, Debug, Default)]
@@ -54,7 +54,7 @@ impl Remote {
             "oci" => Ok(Scheme::Oci(rest)),
             "s3" => Ok(Scheme::S3(rest)),
             "hf" => Ok(Scheme::Hub(rest)),
-            _ => Err(error!(InvalidSpec, "the URL must start with https://, http://, oci://, s3:// or hf://")),
+            _ => Err(failure!(InvalidSpec, "the URL must start with https://, http://, oci://, s3:// or hf://")),
         }
     }
 }
@@ -96,7 +96,7 @@ impl Download {
     /// Writes the content of a ConfigMap's key into the folder `dir`.
     pub(crate) fn from_bytes(bytes: &[u8], dir: &Path) -> Result<Self> {
         let path = dir.join("content");
-        std::fs::create_dir_all(dir).and_then(|()| std::fs::write(&path, bytes)).map_err(Error::disk)?;
+        std::fs::create_dir_all(dir).and_then(|()| std::fs::write(&path, bytes)).map_err(Failure::unsaved_download)?;
         Ok(Self { path, digest: digest::of_bytes(bytes), revision: None })
     }
 

@@ -6,12 +6,13 @@ use oci_spec::image::{ANNOTATION_TITLE, Descriptor};
 use serde::Deserialize;
 
 use super::{
-    Client, Download, Error, Remote, Result,
+    Client, Download, Remote,
     archive::Unpacker,
-    digest, error,
+    digest,
     registry::Registry,
     sink::{MAX_FILES, Sink},
 };
+use crate::failure::{Failure, Result, failure};
 
 /// What matters of an image's manifest, or of an index.
 #[derive(Deserialize)]
@@ -30,7 +31,7 @@ pub(super) async fn download(client: &Client, remote: &Remote, mut sink: Sink) -
         manifest = read_manifest(&mut registry, Some(first.digest().as_ref())).await?.0;
     }
     if !(1..=MAX_FILES).contains(&manifest.layers.len()) {
-        return Err(error!(InvalidModel, "{} has {} layers", remote.url, manifest.layers.len()));
+        return Err(failure!(InvalidModel, "{} has {} layers", remote.url, manifest.layers.len()));
     }
     sink.expect(manifest.layers.iter().fold(0, |total, layer| layer.size().saturating_add(total)))?;
 
@@ -44,7 +45,7 @@ pub(super) async fn download(client: &Client, remote: &Remote, mut sink: Sink) -
         // A layer's `urls` are ignored: they could lead anywhere.
         let saved = sink.save_response(&name, registry.blob(layer.digest().as_ref()).await?).await?;
         digest::verify(&saved, Some(layer.digest().as_ref()))
-            .map_err(|_| error!(FetchFailed, "layer {} of {} arrived damaged", layer.digest(), remote.url))?;
+            .map_err(|_| failure!(FetchFailed, "layer {} of {} arrived damaged", layer.digest(), remote.url))?;
         archives.extend((!name.starts_with("files/")).then(|| sink.root.join(name)));
     }
 
@@ -53,10 +54,10 @@ pub(super) async fn download(client: &Client, remote: &Remote, mut sink: Sink) -
         let mut unpacker = Unpacker::new(max_bytes);
         archives.iter().try_for_each(|layer| {
             unpacker.apply_layer(layer, &into)?;
-            fs::remove_file(layer).map_err(Error::disk)
+            fs::remove_file(layer).map_err(Failure::unsaved_download)
         })
     };
-    tokio::task::spawn_blocking(unpack).await.map_err(|cause| error!(FetchFailed, "can't unpack: {cause}"))??;
+    tokio::task::spawn_blocking(unpack).await.map_err(|cause| failure!(FetchFailed, "can't unpack: {cause}"))??;
     Ok(Download { path: root, revision: Some(digest.clone()), digest })
 }
 
@@ -72,7 +73,7 @@ fn version(registry: &Registry) -> String {
 async fn read_manifest(registry: &mut Registry, digest: Option<&str>) -> Result<(Manifest, String)> {
     let (bytes, digest) = registry.manifest(&digest.map_or_else(|| version(registry), String::from)).await?;
     let manifest = serde_json::from_slice(&bytes)
-        .map_err(|cause| error!(FetchFailed, "the manifest of {} is malformed: {cause}", registry.reference))?;
+        .map_err(|cause| failure!(FetchFailed, "the manifest of {} is malformed: {cause}", registry.reference))?;
     Ok((manifest, digest))
 }
 

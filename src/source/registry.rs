@@ -11,11 +11,12 @@ use serde::Deserialize;
 use url::Url;
 
 use super::{
-    Client, Remote, Result, Scheme,
+    Client, Remote, Scheme,
     client::{document, parse_url, shown, successful},
     credentials::bearer,
-    digest, error,
+    digest,
 };
+use crate::failure::{Result, failure};
 
 const MANIFESTS: &str = "application/vnd.oci.image.manifest.v1+json, application/vnd.oci.image.index.v1+json, \
     application/vnd.docker.distribution.manifest.v2+json, application/vnd.docker.distribution.manifest.list.v2+json";
@@ -34,7 +35,7 @@ pub(crate) struct Registry {
 impl Registry {
     pub(crate) fn open(client: &Client, remote: &Remote) -> Result<Self> {
         let invalid =
-            || error!(InvalidSpec, "write {} as oci://registry/repository[:tag|@digest], in lower case", remote.url);
+            || failure!(InvalidSpec, "write {} as oci://registry/repository[:tag|@digest], in lower case", remote.url);
         let Scheme::Oci(address) = remote.scheme()? else { return Err(invalid()) };
         // The parser would take a first part without a dot for an account on Docker Hub.
         let (host, name) = address.trim_end_matches('/').split_once('/').ok_or_else(invalid)?;
@@ -86,7 +87,7 @@ impl Registry {
         let location = started.headers().get(header::LOCATION).and_then(|value| value.to_str().ok());
         let mut url = location
             .and_then(|location| started.url().join(location).ok())
-            .ok_or_else(|| error!(FetchFailed, "{} gives no address to upload to", shown(started.url())))?;
+            .ok_or_else(|| failure!(FetchFailed, "{} gives no address to upload to", shown(started.url())))?;
         url.query_pairs_mut().append_pair("digest", digest);
         let headers = headers([
             (header::CONTENT_TYPE, HeaderValue::from_static("application/octet-stream")),
@@ -147,12 +148,12 @@ impl Registry {
         let is_token = self.login.as_ref().is_some_and(|login| login.as_bytes().starts_with(b"Bearer"));
         let Some(url) = token_url(challenge).filter(|_| !is_token) else { return Ok(self.login.clone()) };
         if self.base.scheme() == "https" && url.scheme() != "https" {
-            return Err(error!(FetchFailed, "the registry asks for a login at the insecure {}", shown(&url)));
+            return Err(failure!(FetchFailed, "the registry asks for a login at the insecure {}", shown(&url)));
         }
         let place = shown(&url);
         let grant = document(self.client.ask(Method::GET, url, self.login.as_ref()).await?).await?;
         let token = serde_json::from_slice(&grant).ok().and_then(|grant: Grant| grant.token.or(grant.access_token));
-        bearer(&token.ok_or_else(|| error!(FetchFailed, "{place} gives no token"))?).map(Some)
+        bearer(&token.ok_or_else(|| failure!(FetchFailed, "{place} gives no token"))?).map(Some)
     }
 }
 

@@ -14,11 +14,12 @@ use object_store::{
 };
 
 use super::{
-    Client, Download, Error, Reason, Remote, Result, Scheme,
+    Client, Download, Remote, Scheme,
     client::parse_url,
-    digest, error,
+    digest,
     sink::{MAX_FILES, Sink, file_name},
 };
+use crate::failure::{Failure, Reason, Result, failure};
 
 /// A bucket, reached through the guarded client, and the key that the URL names in it.
 pub(crate) struct Bucket {
@@ -29,7 +30,7 @@ pub(crate) struct Bucket {
 
 impl Bucket {
     pub(crate) fn open(client: &Client, remote: &Remote) -> Result<Self> {
-        let invalid = |cause: &dyn std::fmt::Display| error!(InvalidSpec, "{} can't be used: {cause}", remote.url);
+        let invalid = |cause: &dyn std::fmt::Display| failure!(InvalidSpec, "{} can't be used: {cause}", remote.url);
         let Scheme::S3(address) = remote.scheme()? else { return Err(invalid(&"it is not an s3:// URL")) };
         let (name, key) = address.split_once('/').unwrap_or((address, ""));
         let region = remote.region.as_deref().unwrap_or("us-east-1");
@@ -57,7 +58,7 @@ impl Bucket {
             Some(key) => {
                 if !key.id.chars().chain(key.session_token.iter().flat_map(|t| t.chars())).all(|c| c.is_ascii_graphic())
                 {
-                    return Err(error!(
+                    return Err(failure!(
                         FetchFailed,
                         "the access key or session token has a space or control character"
                     ));
@@ -74,14 +75,14 @@ impl Bucket {
         format!("s3://{}/{key}", self.name)
     }
 
-    pub(crate) fn failed(&self, key: &Path, cause: &object_store::Error) -> Error {
+    pub(crate) fn failed(&self, key: &Path, cause: &object_store::Error) -> Failure {
         use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
         match cause {
-            NotFound { .. } => error!(FetchFailed, "{} is not found", self.url(key)),
+            NotFound { .. } => failure!(FetchFailed, "{} is not found", self.url(key)),
             PermissionDenied { .. } | Unauthenticated { .. } => {
-                error!(FetchFailed, "access to {} is denied: check the address and the credentials", self.url(key))
+                failure!(FetchFailed, "access to {} is denied: check the address and the credentials", self.url(key))
             }
-            _ => Error::network(self.url(key), cause),
+            _ => Failure::network(self.url(key), cause),
         }
     }
 
@@ -101,9 +102,9 @@ impl Bucket {
             self.store.list(Some(&self.prefix)).take(MAX_FILES + 1).try_filter(|object| ready(object.size > 0));
         let objects: Vec<_> = listed.try_collect().await.map_err(failed)?;
         match objects.len() {
-            0 => Err(error!(FetchFailed, "{} is not found, or is empty", remote.url)),
+            0 => Err(failure!(FetchFailed, "{} is not found, or is empty", remote.url)),
             1..MAX_FILES => Ok(objects),
-            _ => Err(error!(SourceTooLarge, "{} has {MAX_FILES} objects or more: name a longer prefix", remote.url)),
+            _ => Err(failure!(SourceTooLarge, "{} has {MAX_FILES} objects or more: name a longer prefix", remote.url)),
         }
     }
 

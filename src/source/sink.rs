@@ -12,7 +12,8 @@ use reqwest::Response;
 use sha2::{Digest, Sha256};
 use tokio::{fs, io::AsyncWriteExt};
 
-use super::{Download, Error, Result, client, digest, error};
+use super::{Download, client, digest};
+use crate::failure::{Failure, Result, failure};
 
 /// The most files in one prefix, repository or archive.
 pub(super) const MAX_FILES: usize = 10_000;
@@ -33,7 +34,7 @@ impl Sink {
     /// Refuses at once what is announced to be too large.
     pub(super) fn expect(&self, bytes: u64) -> Result<()> {
         if self.written.saturating_add(bytes) > self.max_bytes {
-            return Err(error!(SourceTooLarge, "the source is over the limit of {}", HumanBytes(self.max_bytes)));
+            return Err(failure!(SourceTooLarge, "the source is over the limit of {}", HumanBytes(self.max_bytes)));
         }
         Ok(())
     }
@@ -41,17 +42,17 @@ impl Sink {
     /// Saves one file, and gives its digest.
     pub(super) async fn save(&mut self, name: &str, body: impl Stream<Item = Result<Bytes>>) -> Result<String> {
         let path = below(&self.root, Path::new(name))
-            .ok_or_else(|| error!(InvalidModel, "the source has a file named {name:?}, which leads out of it"))?;
-        fs::create_dir_all(path.parent().unwrap_or(&self.root)).await.map_err(Error::disk)?;
-        let mut file = fs::File::create(&path).await.map_err(Error::disk)?;
+            .ok_or_else(|| failure!(InvalidModel, "the source has a file named {name:?}, which leads out of it"))?;
+        fs::create_dir_all(path.parent().unwrap_or(&self.root)).await.map_err(Failure::unsaved_download)?;
+        let mut file = fs::File::create(&path).await.map_err(Failure::unsaved_download)?;
         let (mut body, mut hasher) = (pin!(body), Sha256::new());
         while let Some(chunk) = body.try_next().await? {
             self.expect(chunk.len() as u64)?;
             self.written += chunk.len() as u64;
             hasher.update(&chunk);
-            file.write_all(&chunk).await.map_err(Error::disk)?;
+            file.write_all(&chunk).await.map_err(Failure::unsaved_download)?;
         }
-        file.flush().await.map_err(Error::disk)?;
+        file.flush().await.map_err(Failure::unsaved_download)?;
         let digest = digest::finish(hasher);
         self.files.push((name.to_owned(), digest.clone()));
         Ok(digest)

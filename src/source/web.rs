@@ -4,10 +4,11 @@ use http::{Method, header};
 use reqwest::Response;
 
 use super::{
-    Client, Download, Remote, Result,
+    Client, Download, Remote,
     client::parse_url,
     sink::{Sink, file_name},
 };
+use crate::failure::Result;
 
 pub(super) async fn download(client: &Client, remote: &Remote, mut sink: Sink) -> Result<Download> {
     let response = ask(client, remote, Method::GET).await?;

@@ -1,11 +1,11 @@
-//! Why a Model isn't Ready. The reason decides which condition shows it, and what happens next.
+//! Why a Model isn't Ready, or a command is refused. The reason decides which condition shows it, and what happens next.
 
-use std::fmt::Display;
+use std::{fmt::Display, iter};
 
 use modelkiln_compiler as compiler;
 use serde::{Deserialize, Serialize};
 
-use crate::source;
+pub(crate) type Result<T, E = Failure> = std::result::Result<T, E>;
 
 /// The conditions that lead to `Ready`, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,7 +46,7 @@ pub(crate) struct Failure {
 /// `failure!(FetchFailed, "…{x}")` makes a [`Failure`].
 macro_rules! failure {
     ($reason:ident, $($message:tt)+) => {
-        $crate::api::Failure { reason: $crate::api::Reason::$reason, message: format!($($message)+) }
+        $crate::failure::Failure { reason: $crate::failure::Reason::$reason, message: format!($($message)+) }
     };
 }
 pub(crate) use failure;
@@ -71,6 +71,23 @@ impl Reason {
 }
 
 impl Failure {
+    pub fn unwritable(place: impl Display, cause: impl Display) -> Self {
+        failure!(PublishFailed, "can't write to {place}: {cause}")
+    }
+
+    pub fn unsaved_download(cause: std::io::Error) -> Self {
+        failure!(FetchFailed, "can't write the download to disk: {cause}")
+    }
+
+    /// A failed exchange with `place`. A refusal by the address guard keeps its reason, however deep it lies.
+    pub fn network(place: impl Display, error: &(dyn std::error::Error + 'static)) -> Self {
+        let causes = || iter::successors(Some(error), |cause| cause.source());
+        match causes().find_map(|cause| cause.downcast_ref::<Self>()) {
+            Some(ours) => ours.clone(),
+            None => failure!(FetchFailed, "{place}: {}", causes().last().unwrap_or(error)),
+        }
+    }
+
     /// Prefixes the place where it happened.
     pub fn within(self, place: impl Display) -> Self {
         Self { reason: self.reason, message: format!("{place}: {}", self.message) }
@@ -88,20 +105,5 @@ impl From<compiler::Error> for Failure {
             _ => Reason::InvalidModel,
         };
         Self { reason, message: refusal.message }
-    }
-}
-
-impl From<source::Error> for Failure {
-    fn from(error: source::Error) -> Self {
-        let reason = match error.reason {
-            source::Reason::FetchFailed => Reason::FetchFailed,
-            source::Reason::DigestMismatch => Reason::DigestMismatch,
-            source::Reason::SourceForbidden => Reason::SourceForbidden,
-            source::Reason::SourceTooLarge => Reason::SourceTooLarge,
-            source::Reason::InvalidSpec => Reason::InvalidSpec,
-            source::Reason::InvalidModel => Reason::InvalidModel,
-            source::Reason::PublishFailed => Reason::PublishFailed,
-        };
-        Self { reason, message: error.message }
     }
 }
