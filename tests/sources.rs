@@ -125,6 +125,35 @@ fn a_pushed_image_holds_the_artifact_under_both_tags() {
 }
 
 #[test]
+fn a_private_ca_is_trusted_only_when_the_secret_has_it() {
+    let (desk, (registry, authority)) = (Desk::with_digits(), Registry::start_with_tls());
+    let (image, login) = (format!("oci://{}/models/digits", registry.host), json!({"name": "login"}));
+    let spec = json!({"source": {"url": "digits.onnx"}, "output": {"url": image, "secretRef": login}});
+    write_manifest(&desk, spec.clone(), json!({"username": USER, "password": PASSWORD}));
+    desk.refuses("-f model.yaml --push", "PublishFailed", "certificate");
+
+    let secret = json!({"username": USER, "password": PASSWORD, "ca.crt": authority});
+    write_manifest(&desk, spec, secret.clone());
+    let pushed = desk.compile("-f model.yaml --push");
+    write_manifest(&desk, json!({"source": {"url": format!("{image}:cpu"), "secretRef": login}}), secret);
+    let pulled = desk.compile("-f model.yaml");
+    assert!(text(&pushed["devices"][0]["artifact"]["ref"]).ends_with(text(&pulled["source"]["digest"])));
+}
+
+#[test]
+fn a_proxy_carries_requests_unless_their_host_is_exempt() {
+    let (mut desk, origin, proxy) = (Desk::with_digits(), Web::start(), Web::start());
+    let url = origin.put("/m.onnx", digits());
+    proxy.put("/m.onnx", digits());
+    desk.environment.push(("HTTP_PROXY", proxy.url.clone().into()));
+    desk.compile(&url);
+    assert_eq!((proxy.log(), origin.log().len()), (vec![format!("GET {url}")], 0));
+    desk.environment.push(("NO_PROXY", "127.0.0.1".into()));
+    desk.compile(&url);
+    assert_eq!((proxy.log().len(), origin.log().len()), (1, 1));
+}
+
+#[test]
 fn a_bucket_serves_objects_and_prefixes_and_takes_an_output() {
     let (mut desk, s3) = (Desk::with_digits(), S3::start());
     desk.write("folder/v1/m.onnx", digits());

@@ -5,10 +5,10 @@ use std::{
     process::{Command, Stdio},
 };
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Process, eventually, free_port, tool};
+use super::{Process, eventually, free_port, stdout, tool};
 
 /// The registry's login, and the bucket's access key.
 pub const USER: &str = "tester";
@@ -19,7 +19,7 @@ fn quietly(command: &mut Command) -> Process {
     Process::start(command.stdout(Stdio::null()).stderr(Stdio::null()))
 }
 
-/// The CNCF registry, over plain HTTP, which demands a login.
+/// The CNCF registry, which demands a login.
 pub struct Registry {
     /// `127.0.0.1:<port>`.
     pub host: String,
@@ -28,13 +28,36 @@ pub struct Registry {
 }
 
 impl Registry {
+    /// Over plain HTTP.
     pub fn start() -> Self {
-        let (dir, host) = (TempDir::new().unwrap(), format!("127.0.0.1:{}", free_port()));
+        Self::serve(TempDir::new().unwrap(), json!({}))
+    }
+
+    /// Over HTTPS. Gives the certificate of the private CA that vouches for it.
+    pub fn start_with_tls() -> (Self, String) {
+        let dir = TempDir::new().unwrap();
+        let certify = |name: &str, more: &str| {
+            let key = format!("-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout {name}.key");
+            let arguments = format!("req -x509 {key} -subj /CN={name} -out {name}.crt {more}");
+            stdout(Command::new("openssl").current_dir(&dir).args(arguments.split_whitespace()));
+        };
+        certify("ca", "");
+        certify(
+            "host",
+            "-CA ca.crt -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
+        );
+        let authority = fs::read_to_string(dir.path().join("ca.crt")).unwrap();
+        let tls = json!({"certificate": dir.path().join("host.crt"), "key": dir.path().join("host.key")});
+        (Self::serve(dir, tls), authority)
+    }
+
+    fn serve(dir: TempDir, tls: Value) -> Self {
+        let host = format!("127.0.0.1:{}", free_port());
         let path = |name| dir.path().join(name);
         let config = json!({
             "version": "0.1",
             "storage": {"filesystem": {"rootdirectory": path("data")}},
-            "http": {"addr": host},
+            "http": {"addr": host, "tls": tls},
             "auth": {"htpasswd": {"realm": "tests", "path": path("htpasswd")}},
         });
         fs::write(path("registry.yaml"), config.to_string()).unwrap();

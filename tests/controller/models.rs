@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::{
-    common::{digest, digits, eventually, kiln, stdout},
+    common::{Desk, PASSWORD, Registry, S3, USER, digest, digits, eventually, kiln, stdout, tar},
     stage::{Stage, artifact, condition, download, halved, is_served},
 };
 
@@ -66,6 +66,36 @@ fn an_interval_notices_a_changed_source_and_downloads_no_unchanged_one() {
     let other = download(artifact(&first, "url")).unwrap();
     stage.web.put("/a", other.clone());
     assert_eq!(stage.ready("a")["status"]["source"]["digest"], digest(&other));
+}
+
+#[test]
+fn an_interval_notices_a_moved_tag_and_a_changed_object() {
+    let (stage, desk, registry, s3) = (Stage::new("moved"), Desk::with_digits(), Registry::start(), S3::start());
+    let _controller = stage.start(&["--min-interval=0s"]);
+    let keys = format!("--from-literal=username={USER} --from-literal=password={PASSWORD}");
+    stage.kubectl(&format!("create secret generic registry {keys}"));
+    stage.kubectl(&format!(
+        "create secret generic bucket --from-literal=accesskey={USER} --from-literal=secretkey={PASSWORD}"
+    ));
+    let image = format!("{}/digits:latest", registry.host);
+    let release = |model: &[u8]| {
+        desk.write("model", model);
+        desk.write("layer.tar", tar(&[("model", model)]));
+        s3.put("model", &desk.path("model"));
+        stdout(registry.crane().current_dir(desk.path("")).args(["append", "-f", "layer.tar", "-t", &image]));
+    };
+    release(&digits());
+    let tag = json!({"url": format!("oci://{image}"), "insecure": true, "secretRef": {"name": "registry"}});
+    let object = json!({"url": "s3://models/model", "endpoint": s3.endpoint, "secretRef": {"name": "bucket"}});
+    stage.apply("tag", json!({"source": tag, "interval": "200ms"}));
+    stage.apply("object", json!({"source": object, "interval": "200ms"}));
+    let first = ["tag", "object"].map(|name| stage.ready(name));
+    assert!(first.iter().all(|model| model["status"]["observedRevisions"].is_string()));
+
+    release(&download(artifact(&first[0], "url")).unwrap());
+    for name in ["tag", "object"] {
+        stage.until(name, "built from the new file", |model| model["status"]["source"]["format"] == "TFLite");
+    }
 }
 
 #[test]
