@@ -1,6 +1,6 @@
 //! Follows shape arithmetic whose numbers are only partly known, so that a resizable batch leaves the rest static.
 
-use super::{Binary, Builder, Compare, DType, Dim, Op, Reduce, Tensor, Type, Value};
+use super::{Binary, Builder, Compare, DType, Dim, Op, Reduce, Tensor, Type, Unary, Value};
 use crate::interpret;
 
 /// Longer integer tensors are data, not shapes.
@@ -105,6 +105,28 @@ impl Builder {
             Some(tensor) => tensor.to_i64s()?.into_iter().map(Int::Known).collect(),
             None => self.partly_known.get(&value).cloned().unwrap_or_else(|| vec![Int::Unknown; len]),
         })
+    }
+
+    /// No element can be below zero.
+    pub fn is_never_negative(&self, mut value: Value) -> bool {
+        while let Some(node) = self.producer(value) {
+            // Integers may wrap.
+            let is_real = self.dtype(value).is_float() || self.ty(value).quant().is_some();
+            match &node.op {
+                Op::Constant(tensor) if self.ty(value).quant().is_none() => {
+                    return tensor.to_f64s().iter().all(|&element| element >= 0.0);
+                }
+                Op::ArgReduce { .. } | Op::NonZero | Op::NonMaxSuppression { .. } | Op::Shape => return true,
+                Op::TopK { .. } => return node.outputs[1] == value,
+                Op::Clamp { min, max } => return min.min(*max) >= 0.0,
+                Op::Unary(Unary::Abs | Unary::Square | Unary::Exp | Unary::Sigmoid) if is_real => return true,
+                op if op.activation().bounds().0 >= 0.0 => return true,
+                Op::Cast(DType::I64) if !self.is_quantized(node) => value = node.inputs[0],
+                op if op.only_moves_data() => value = node.inputs[0],
+                _ => break,
+            }
+        }
+        self.ints(value).is_some_and(|ints| ints.iter().all(|int| matches!(int, Int::Known(0..) | Int::Batch(_))))
     }
 
     pub(super) fn propagate(&self, op: &Op, inputs: &[Value], result: &Type) -> Option<Vec<Int>> {

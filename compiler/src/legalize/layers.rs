@@ -8,7 +8,7 @@ use crate::{
     error::{ensure, error},
     ir::{
         Activation, Binary, Builder, DType, Dim, Element, Granularity, Node, Op, Pool, Quant, Rewrite, Span, Tensor,
-        Unary, Value, Window, product, replace,
+        Value, Window, product, replace,
     },
     tflite::{Builtin, padding_of, version_of},
 };
@@ -179,7 +179,7 @@ fn pointwise_conv(b: &mut Builder, node: &Node, activation: Activation) -> Rewri
 
 fn max_pool(b: &mut Builder, x: Value, size: [usize; 2], window: Window, activation: Activation) -> Result<Value> {
     // XNNPACK pads only with zeros.
-    let lowest = if is_never_negative(b, x) { None } else { Some(lowest(b, x)?) };
+    let lowest = if b.is_never_negative(x) { None } else { Some(lowest(b, x)?) };
     let (mut x, window) = padded(b, x, window, lowest)?;
     if window.dilations == [1, 1] {
         return b.op(Op::Pool { kind: Pool::Max, size, window, activation }, &[x]);
@@ -196,14 +196,6 @@ fn max_pool(b: &mut Builder, x: Value, size: [usize; 2], window: Window, activat
         x = (1..taps).try_fold(first, |best, at| tap(b, at).and_then(|next| b.max(best, next)))?;
     }
     activate(b, x, activation)
-}
-
-fn is_never_negative(b: &Builder, x: Value) -> bool {
-    b.producer(x).is_some_and(|node| match node.op {
-        Op::Clamp { min, .. } => min >= 0.0,
-        Op::Unary(kind) => matches!(kind, Unary::Abs | Unary::Square | Unary::Exp | Unary::Sigmoid),
-        ref op => op.activation().bounds().0 >= 0.0,
-    })
 }
 
 fn lowest(b: &mut Builder, x: Value) -> Result<Value> {

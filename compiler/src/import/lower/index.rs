@@ -4,7 +4,7 @@ use super::{along, reshape, size, sizes, table_len};
 use crate::{
     Result,
     error::{ensure, refuse},
-    ir::{Binary, Builder, Compare, DType, Dim, Int, Op, Reduce, Tensor, Unary, Value, product},
+    ir::{Binary, Builder, Compare, DType, Dim, Op, Reduce, Tensor, Unary, Value, product},
 };
 
 /// How an update meets the value that is there.
@@ -53,27 +53,13 @@ pub(crate) fn wrap_rows(b: &mut Builder, rows: Value, x: Value, first: usize) ->
 
 fn wrap_by(b: &mut Builder, indices: Value, lens: Value) -> Result<Value> {
     ensure!(b.dtype(indices).is_integer(), InvalidModel, "{} can't be indices", b.ty(indices));
-    if is_never_negative(b, indices) {
+    if b.is_never_negative(indices) {
         return Ok(indices);
     }
     // Every valid index fits, and int32 arithmetic runs on more devices.
     let indices = b.cast(indices, DType::I32)?;
     let (is_negative, from_end) = (b.compare(Compare::Less, indices, 0.0)?, b.add(indices, lens)?);
     b.select(is_negative, from_end, indices)
-}
-
-fn is_never_negative(b: &Builder, mut value: Value) -> bool {
-    while let Some(node) = b.producer(value) {
-        match &node.op {
-            Op::Constant(tensor) => return tensor.to_i64s().is_some_and(|all| all.iter().all(|&index| index >= 0)),
-            Op::ArgReduce { .. } | Op::NonZero | Op::NonMaxSuppression { .. } | Op::Shape => return true,
-            Op::TopK { .. } => return node.outputs[1] == value,
-            Op::Cast(DType::I64) => value = node.inputs[0],
-            op if op.only_moves_data() => value = node.inputs[0],
-            _ => break,
-        }
-    }
-    b.ints(value).is_some_and(|ints| ints.iter().all(|int| matches!(int, Int::Known(0..) | Int::Batch(_))))
 }
 
 /// The row-major places in `x` of `indices`, which replace the coordinate on one axis and keep the others.

@@ -1,4 +1,4 @@
-//! Element-wise functions that TFLite has no operator for.
+//! Functions that TFLite has no operator for.
 
 use crate::{
     Result,
@@ -181,4 +181,20 @@ pub(crate) fn bitwise_and(b: &mut Builder, x: Value, y: Value) -> Result<Value> 
 pub(crate) fn bitwise_or(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
     let (both, one) = (bitwise_and(b, x, y)?, b.binary(Binary::Xor, x, y)?);
     b.binary(Binary::Xor, both, one)
+}
+
+/// The cumulative product along an axis: multiplies by itself shifted by 1, 2, 4 and so on.
+pub(crate) fn running_product(b: &mut Builder, x: Value, axis: usize, exclusive: bool, reverse: bool) -> Result<Value> {
+    let (len, one) = (super::size(b, x, axis)?, b.scalar(b.dtype(x), 1.0));
+    let shifted = |b: &mut Builder, x: Value, by: usize| {
+        let mut amounts = vec![[0; 2]; b.rank(x)];
+        amounts[axis][usize::from(reverse)] = by;
+        let padded = b.pad(x, &amounts, Some(one))?;
+        b.slice(padded, axis, if reverse { by } else { 0 }, len)
+    };
+    let first = if exclusive { shifted(b, x, 1)? } else { x };
+    (0..len.next_power_of_two().ilog2()).try_fold(first, |product, round| {
+        let earlier = shifted(b, product, 1 << round)?;
+        b.mul(product, earlier)
+    })
 }

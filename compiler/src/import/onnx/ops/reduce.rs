@@ -145,21 +145,9 @@ impl Cumulative {
     }
 }
 
-/// Multiplies by itself shifted by 1, 2, 4 and so on.
 fn cumulative_product(b: &mut Builder, n: &Node) -> Result<Value> {
     let (x, Cumulative { axis, exclusive, reverse }) = (n.input(0)?, Cumulative::read(b, n)?);
-    let (len, one) = (lower::size(b, x, axis)?, b.scalar(b.dtype(x), 1.0));
-    let shifted = |b: &mut Builder, x: Value, by: usize| {
-        let mut amounts = vec![[0; 2]; b.rank(x)];
-        amounts[axis][usize::from(reverse)] = by;
-        let padded = b.pad(x, &amounts, Some(one))?;
-        b.slice(padded, axis, if reverse { by } else { 0 }, len)
-    };
-    let first = if exclusive { shifted(b, x, 1)? } else { x };
-    (0..len.next_power_of_two().ilog2()).try_fold(first, |product, round| {
-        let earlier = shifted(b, product, 1 << round)?;
-        b.mul(product, earlier)
-    })
+    lower::math::running_product(b, x, axis, exclusive, reverse)
 }
 
 fn einsum_node(b: &mut Builder, n: &Node) -> Result<Value> {

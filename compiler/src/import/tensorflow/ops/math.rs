@@ -213,23 +213,9 @@ fn arg_reduce(b: &mut Builder, n: &Call, kind: Extreme) -> Result<Value> {
 
 /// Multiplies by copies that are shifted ever further, which takes a logarithmic number of steps.
 fn running_product(b: &mut Builder, n: &Call) -> Result<Value> {
-    let (mut x, reverse) = (n.input(0)?, n.flag("reverse")?);
+    let x = n.input(0)?;
     let axis = axis(n.int(b, 1)?, b.rank(x))?;
-    let (len, one) = (lower::size(b, x, axis)?, b.scalar(b.dtype(x), 1.0));
-    let shifted = |b: &mut Builder, x: Value, by: usize| {
-        let mut amounts = vec![[0; 2]; b.rank(x)];
-        amounts[axis][usize::from(reverse)] = by;
-        let padded = b.pad(x, &amounts, Some(one))?;
-        b.slice(padded, axis, if reverse { by } else { 0 }, len)
-    };
-    if n.flag("exclusive")? {
-        x = shifted(b, x, 1)?;
-    }
-    for by in (0..).map(|step| 1 << step).take_while(|&by| by < len) {
-        let earlier = shifted(b, x, by)?;
-        x = b.mul(x, earlier)?;
-    }
-    Ok(x)
+    lower::math::running_product(b, x, axis, n.flag("exclusive")?, n.flag("reverse")?)
 }
 
 fn top_k(b: &mut Builder, n: &Call) -> Result<Vec<Value>> {
