@@ -19,7 +19,10 @@ use std::{fs::File, path::Path};
 use bytes::Bytes;
 use memmap2::Mmap;
 
-pub(crate) use {samples::Samples, snr::Meter};
+pub(crate) use {
+    samples::Samples,
+    snr::{Meter, Power},
+};
 
 use self::comparison::{Comparison, Stop};
 use crate::{

@@ -15,16 +15,20 @@ const MAX_PARTS: usize = 256;
 const MAX_ELEMENTS: usize = 1 << 26;
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Power {
+pub(crate) struct Power {
     signal: f64,
     noise: f64,
 }
 
 impl Power {
-    pub fn of(reference: &[f64], actual: &[f64]) -> Self {
+    pub fn of<Real: Copy + Into<f64>>(reference: &[Real], actual: &[Real]) -> Self {
         let mut power = Self::default();
-        reference.iter().zip(actual).for_each(|(&reference, &actual)| power.add(reference, actual));
+        reference.iter().zip(actual).for_each(|(&reference, &actual)| power.add(reference.into(), actual.into()));
         power
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        Self { signal: self.signal + other.signal, noise: self.noise + other.noise }
     }
 
     fn add(&mut self, reference: f64, actual: f64) {

@@ -6,7 +6,7 @@ use half::{f16, slice::HalfFloatSliceExt, vec::HalfFloatVecExt};
 use rten_simd::SimdUnaryOp;
 use rten_vecmath as vecmath;
 
-use super::walk::{Walk, broadcast_strides, count, for_rows};
+use super::walk::{Walk, broadcast_strides, count, for_rows, low_bits, vectorised};
 use crate::{
     Result,
     error::{ensure, error, refuse},
@@ -18,7 +18,7 @@ pub(super) fn reals(x: &Tensor) -> Cow<'_, [f32]> {
     Cow::Owned(match x.dtype() {
         DType::F32 => return x.values(),
         DType::F16 => x.values::<f16>().to_f32_vec(),
-        DType::I4 | DType::I8 => map(&x.values::<i8>(), f32::from),
+        DType::I4 | DType::I8 => map_widely(&x.values::<i8>(), f32::from),
         DType::Bool | DType::U8 => map(&x.values::<u8>(), f32::from),
         DType::I16 => map(&x.values::<i16>(), f32::from),
         _ => x.to_f64s().into_iter().map(|value| value as f32).collect(),
@@ -34,8 +34,13 @@ pub(super) fn from_floats(dtype: DType, dims: &[usize], values: Vec<f32>) -> Ten
     match dtype {
         DType::F32 => Tensor::new(dims, values),
         DType::F16 => Tensor::new(dims, Vec::<f16>::from_f32_slice(&values)),
-        DType::I4 | DType::I8 => Tensor::new(dims, map(&values, |value| value as i8)).viewed_as(dtype),
-        DType::I16 => Tensor::new(dims, map(&values, |value| value as i16)),
+        DType::I4 | DType::I8 => {
+            Tensor::new(dims, map_widely(&values, |x| low_bits(bounded(x, (-128.0, 127.0)).trunc()) as i8))
+                .viewed_as(dtype)
+        }
+        DType::I16 => {
+            Tensor::new(dims, map_widely(&values, |x| low_bits(bounded(x, (-32768.0, 32767.0)).trunc()) as i16))
+        }
         _ => Tensor::from_f64s(dtype, dims, values.into_iter().map(f64::from)),
     }
 }
@@ -58,6 +63,23 @@ pub(super) fn from_integers(dtype: DType, dims: &[usize], values: Vec<i64>) -> T
 pub(super) fn map<T: Copy + Sync, U: Copy + Default + Send>(values: &[T], f: impl Fn(T) -> U + Sync) -> Vec<U> {
     let mut out = vec![U::default(); values.len()];
     for_rows(&mut out, 1, &|first, out| out.iter_mut().zip(&values[first..]).for_each(|(out, &x)| *out = f(x)));
+    out
+}
+
+/// For the few functions that are worth compiling for each width of vector.
+fn map_widely<T: Copy + Sync, U: Copy + Default + Send>(values: &[T], f: impl Fn(T) -> U + Sync) -> Vec<U> {
+    let mut out = vec![U::default(); values.len()];
+    for_rows(&mut out, 1, &|first, out| {
+        let values = &values[first..][..out.len()];
+        vectorised(
+            #[inline(always)]
+            || {
+                for at in 0..values.len() {
+                    out[at] = f(values[at]);
+                }
+            },
+        )
+    });
     out
 }
 

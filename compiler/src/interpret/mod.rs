@@ -25,6 +25,7 @@ pub(crate) use {
     quantized::{dequantize, quantize},
     reduce::integer_range,
     sizes::fits,
+    walk::{low_bits, vectorised},
 };
 
 use self::elementwise::{from_floats, from_integers, reals};

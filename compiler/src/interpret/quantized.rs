@@ -143,54 +143,47 @@ impl<'a> IntegerLayer<'a> {
 
         let channels = dims[dims.len() - 1];
         // The runtime adds the bias as it is stored, whatever scale it claims.
-        let bias = operands.get(2).and_then(|bias| bias.to_i64s()).unwrap_or_else(|| vec![0; channels]);
+        let bias = operands.get(2).map_or_else(|| vec![0.0; channels], |bias| bias.to_f64s());
         let (scale, zero) = (self.output.scales[0], self.output.zero_points[0] as f32);
         let ratio = |&weight: &f32| f64::from(self.input.scales[0]) * f64::from(weight) / f64::from(scale);
-        let multipliers: Vec<_> =
-            self.weights.scales.iter().cycle().take(channels).map(ratio).map(Multiplier::new).collect();
+        let is_wide = self.dtype == DType::I16;
+        let ratios = self.weights.scales.iter().cycle().take(channels).map(ratio);
+        let (fractions, shifts): (Vec<_>, Vec<_>) = ratios.map(|ratio| fixed_point(ratio, is_wide)).unzip();
+        let modulus = 2f64.powi(if is_wide { 64 } else { 32 });
         let ((min, max), (low, high)) = (integer_range(self.dtype), self.op.activation().bounds());
         let bounds = (((low / scale).round() + zero).max(min as f32), ((high / scale).round() + zero).min(max as f32));
-        let is_wide = self.dtype == DType::I16;
         for_rows(&mut sums, channels, &|_, sums| {
-            for row in sums.chunks_exact_mut(channels) {
-                for ((sum, &bias), multiplier) in row.iter_mut().zip(&bias).zip(&multipliers) {
-                    let total = (*sum as i64).wrapping_add(bias);
-                    let scaled = if is_wide { multiplier.times_wide(total) } else { multiplier.times(total as i32) };
-                    *sum = bounded(scaled as f32 + zero, bounds);
-                }
-            }
+            vectorised(
+                #[inline(always)]
+                || {
+                    let (bias, fractions, shifts) = (&bias[..channels], &fractions[..channels], &shifts[..channels]);
+                    for row in sums.chunks_exact_mut(channels) {
+                        for at in 0..channels {
+                            let total = f64::from(row[at]) + bias[at];
+                            let wrapped = total - (total * modulus.recip() + 0.5).floor() * modulus;
+                            // It rounds twice: the product goes up at a half, and the shift away from zero.
+                            let scaled = ((wrapped * fractions[at] + 0.5).floor() * shifts[at]).round();
+                            row[at] = bounded(scaled as f32 + zero, bounds);
+                        }
+                    }
+                },
+            )
         });
         Ok(from_floats(self.dtype, dims, sums))
     }
 }
 
-/// A real as the runtime's integer kernels hold it: `fraction / 2³¹ * 2^exponent`.
-#[derive(Clone, Copy)]
-struct Multiplier {
-    fraction: i64,
-    exponent: i32,
-}
-
-impl Multiplier {
-    fn new(real: f64) -> Self {
-        let (fraction, exponent) = libm::frexp(if real.is_finite() { real } else { 0.0 });
-        match (fraction * 2f64.powi(31)).round() as i64 {
-            _ if exponent < -31 => Self { fraction: 0, exponent: 0 },
-            fraction if fraction == 1 << 31 => Self { fraction: fraction / 2, exponent: (exponent + 1).min(30) },
-            fraction => Self { fraction, exponent: exponent.min(30) },
-        }
-    }
-
-    /// Rounds twice: the high half of a doubled product goes up at a half, and the shift away from zero.
-    fn times(self, x: i32) -> i64 {
-        let high = (i64::from(x.saturating_mul(1 << self.exponent.max(0))) * self.fraction + (1 << 30)) >> 31;
-        let shift = (-self.exponent).max(0);
-        high.signum() * ((high.abs() + (1 << shift >> 1)) >> shift)
-    }
-
-    /// For the 64-bit sums of int16 layers, the runtime keeps 15 bits of the fraction and rounds once.
-    fn times_wide(self, x: i64) -> i64 {
-        let (fraction, shift) = (((self.fraction + (1 << 15)) >> 16).min(0x7fff), (15 - self.exponent).max(1));
-        x.saturating_mul(fraction).saturating_add(1 << (shift - 1)) >> shift
+/// A real as the runtime's integer kernels hold it: a fraction of 31 bits, and a shift to the right. For the 64-bit
+/// sums of int16 layers, they keep 15 bits and round once.
+fn fixed_point(real: f64, is_wide: bool) -> (f64, f64) {
+    let (fraction, exponent) = libm::frexp(if real.is_finite() { real } else { 0.0 });
+    let (fraction, exponent) = match (fraction * 2f64.powi(31)).round() as i64 {
+        _ if exponent < -31 => (0, 0),
+        fraction if fraction == 1 << 31 => (fraction / 2, (exponent + 1).min(30)),
+        fraction => (fraction, exponent.min(30)),
+    };
+    match is_wide {
+        true => (libm::ldexp(((fraction + (1 << 15)) >> 16).min(0x7fff) as f64, exponent.min(14) - 15), 1.0),
+        false => (libm::ldexp(fraction as f64, exponent.max(0) - 31), libm::ldexp(1.0, exponent.min(0))),
     }
 }

@@ -41,7 +41,7 @@ pub(super) fn for_rows<T: Send>(out: &mut [T], row: usize, fill: &(dyn Fn(usize,
 }
 
 /// Runs `work` as compiled for the processor's widest vectors. It must be `#[inline(always)]`.
-pub(super) fn vectorised(work: impl FnOnce()) {
+pub(crate) fn vectorised(work: impl FnOnce()) {
     struct Work<F>(F);
     impl<F: FnOnce()> SimdOp for Work<F> {
         type Output = ();
@@ -52,6 +52,12 @@ pub(super) fn vectorised(work: impl FnOnce()) {
         }
     }
     Work(work).dispatch()
+}
+
+/// The low 16 bits of a whole number below 2²². Unlike a cast, which must saturate, this vectorises.
+#[inline(always)]
+pub(crate) fn low_bits(whole: f32) -> u16 {
+    (whole + (3 << 22) as f32).to_bits() as u16
 }
 
 #[derive(Clone, Copy)]

@@ -17,7 +17,6 @@ use super::{
 };
 use crate::{
     Result,
-    check::Meter,
     interpret::{dequantize, quantize},
     ir::{Binary, Builder, DType, Element, Graph, Node, NodeId, Op, Tensor, Type, Value, Values},
     legalize::has_kernel,
@@ -112,7 +111,7 @@ impl Applier<'_> {
         self.rehearsal.run_exact(graph, node)?;
         let measure = |result: Value| {
             let observed = self.rehearsal.observe(result, &self.b, self.copies[result.index()][0])?;
-            let snr_db = observed.snr_db(Meter::new(&node.name, graph, result));
+            let snr_db = observed.snr_db();
             (!observed.samples.is_empty()).then(|| Snr { name: node.name.to_string(), snr_db })
         };
         Ok(floats(graph, &node.outputs).next().filter(|_| !node.op.only_moves_data()).and_then(measure))

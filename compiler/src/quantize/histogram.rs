@@ -1,6 +1,13 @@
 //! The spread of a tensor's values, in constant memory, and the range that loses least of them.
 
+use std::iter::zip;
+
 use itertools::Itertools;
+
+use crate::interpret::{low_bits, vectorised};
+
+/// Independent steps, for the processor to take at once.
+const LANES: usize = 16;
 
 /// Bins on each side of zero.
 const SIDE: usize = 2048;
@@ -18,8 +25,16 @@ pub(super) struct Span {
 impl Span {
     /// The span of zero and the finite values.
     pub fn of(values: &[f32]) -> Self {
-        let finite = values.iter().filter(|value| value.is_finite());
-        finite.fold(Self::default(), |span, &value| span.join(Self { low: value, high: value }))
+        let (mut lows, mut highs) = ([0f32; LANES], [0f32; LANES]);
+        let (rows, rest) = values.as_chunks::<LANES>();
+        for row in rows.iter().chain([&std::array::from_fn(|at| rest.get(at).copied().unwrap_or(0.0))]) {
+            for at in 0..LANES {
+                let value = if row[at].is_finite() { row[at] } else { 0.0 };
+                lows[at] = if value < lows[at] { value } else { lows[at] };
+                highs[at] = if value > highs[at] { value } else { highs[at] };
+            }
+        }
+        zip(lows, highs).fold(Self::default(), |span, (low, high)| span.join(Self { low, high }))
     }
 
     pub fn join(self, other: Self) -> Self {
@@ -64,14 +79,24 @@ impl Histogram {
             self.widen(libm::ilogbf(span.reach()) + 1 - SIDE.ilog2() as i32);
         }
         let per_unit = libm::ldexpf(1.0, -self.exponent);
-        for &value in values {
-            let scaled = value * per_unit;
-            let truncated = scaled as i32;
-            let bin = i64::from(truncated) - i64::from(scaled < truncated as f32) + SIDE as i64;
-            if let Some(count) = self.counts.get_mut(bin as usize) {
-                *count += u64::from(value.abs() > 0.0);
-            }
+        // What isn't counted goes to spare bins: to several, so that no count waits for the one before.
+        self.counts.resize(2 * SIDE + LANES, 0);
+        let mut bins = [0; 1024];
+        for values in values.chunks(bins.len()) {
+            let bins = &mut bins[..values.len()];
+            vectorised(
+                #[inline(always)]
+                || {
+                    for at in 0..values.len() {
+                        let (value, bin) = (values[at], low_bits((values[at] * per_unit).floor() + SIDE as f32));
+                        bins[at] =
+                            if value.is_finite() & (value != 0.0) { bin } else { (2 * SIDE + at % LANES) as u16 };
+                    }
+                },
+            );
+            bins.iter().for_each(|&bin| self.counts[usize::from(bin)] += 1);
         }
+        self.counts.truncate(2 * SIDE);
     }
 
     fn widen(&mut self, exponent: i32) {

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     Result,
-    check::Meter,
+    check::Power,
     interpret::{dequantize, evaluate},
     ir::{Element, Graph, Node, Tensor, Value},
 };
@@ -86,11 +86,12 @@ impl Rehearsal {
 
 impl Observed<'_> {
     /// On the held-out samples, if there are any.
-    pub fn snr_db(&self, mut meter: Meter) -> f64 {
-        for [exact, lossy] in &self.samples[if self.fitted < self.samples.len() { self.fitted } else { 0 }..] {
-            meter.add(&exact.to_f64s(), &dequantize(lossy, self.element).to_f64s());
-        }
-        meter.whole_db()
+    pub fn snr_db(&self) -> f64 {
+        let power = |&[exact, lossy]: &[&Tensor; 2]| {
+            Power::of(&exact.values::<f32>(), &dequantize(lossy, self.element).values::<f32>())
+        };
+        let held_out = &self.samples[if self.fitted < self.samples.len() { self.fitted } else { 0 }..];
+        held_out.par_iter().map(power).collect::<Vec<_>>().into_iter().fold(Power::default(), Power::and).decibels()
     }
 }
 

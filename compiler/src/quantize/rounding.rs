@@ -102,7 +102,7 @@ impl Scales {
     }
 
     fn nearest(&self, weight: f32, scale: f32) -> f32 {
-        (weight / scale).round_ties_even().clamp(-self.limit, self.limit) * scale
+        nearest_level(weight / scale, self.limit) * scale
     }
 
     pub fn round(&self, weights: &Matrix) -> Matrix {
@@ -111,15 +111,20 @@ impl Scales {
     }
 }
 
+/// Adding a large number rounds to even, and vectorises where `round_ties_even` would be a call.
+fn nearest_level(steps: f32, limit: f32) -> f32 {
+    const LARGE: f32 = (3 << 22) as f32;
+    (steps.clamp(-limit, limit) + LARGE) - LARGE
+}
+
 /// With few levels, clipping the largest weights pays for itself.
 fn best_scale(weights: &[f32], limit: f32) -> f32 {
     let full = weights.iter().fold(0.0, |largest, weight| weight.abs().max(largest)) / limit;
     if limit > 100.0 || full == 0.0 {
         return full;
     }
-    let error = |scale: f32| -> f32 {
-        weights.iter().map(|w| ((w / scale).round_ties_even().clamp(-limit, limit) * scale - w).powi(2)).sum()
-    };
+    let error =
+        |scale: f32| -> f32 { weights.iter().map(|w| (nearest_level(w / scale, limit) * scale - w).powi(2)).sum() };
     let candidates = (0..12).map(|step| full * (1.0 - 0.04 * step as f32)).map(|scale| (error(scale), scale));
     candidates.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(full, |(_, scale)| scale)
 }
