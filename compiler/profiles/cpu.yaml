@@ -8,10 +8,12 @@ spec:
     - "Cortex-A76: two 128-bit vector pipes, so 8 float32 or 32 int8 multiply-accumulates a cycle"
     - "Raspberry Pi 5: Cortex-A76 at 2.4 GHz, a 2 MB shared cache, and 32-bit LPDDR4X-4267 (17 GB/s)"
     - "Assumed: matrix kernels reach 75% of the peak, depthwise ones 25%, and one core 60% of the bandwidth"
+    - "Assumed: a run of a copy takes 10 cycles to start and a row of a pad 30, as XNNPACK's do on x86-64"
     - "Assumed: kernels make 16 channels at once, as on AVX2 (8 on NEON), so that artifacts suit both"
   processors:
     - name: cpu
       # An op takes overhead + max(compute, memory). All times are in nanoseconds.
+      caches: [{bytes: 2097152, perMissedByte: 0.05}]
       rates:
         - ops: &layers [CONV_2D, TRANSPOSE_CONV, FULLY_CONNECTED, BATCH_MATMUL]
           types: [int8, uint8, hybrid]
@@ -20,8 +22,15 @@ spec:
           perOutput: 0.3
           perByte: 0.1
         - {ops: *layers, types: [float32], tileColumns: 16, overhead: 500, perOperation: 0.069, perByte: 0.1}
-        - {ops: [DEPTHWISE_CONV_2D, MAX_POOL_2D, AVERAGE_POOL_2D], overhead: 500, perOperation: 0.21, perByte: 0.1}
+        - ops: [DEPTHWISE_CONV_2D, MAX_POOL_2D, AVERAGE_POOL_2D]
+          overhead: 500
+          perOperation: 0.21
+          perSpilledByte: 0.1
+          perByte: 0.1
         - {ops: [EXP, LOG, LOGISTIC, TANH, GELU, ELU, SOFTMAX, SIN, COS], overhead: 300, perOperation: 1, perByte: 0.1}
         - {ops: [POW, ATAN2, LOG_SOFTMAX], overhead: 300, perOperation: 10}
         - {ops: [RESHAPE], overhead: 100}
+        - {ops: [PAD], kernel: absorbed}
+        - {ops: [PAD], overhead: 300, perOperation: 0.3, perLoop: 12, perSpilledByte: 0.1, perByte: 0.1}
+        - {ops: [CONCATENATION, SLICE, SPLIT], overhead: 300, perOperation: 0.3, perLoop: 4, perSpilledByte: 0.1, perByte: 0.1}
         - {overhead: 300, perOperation: 0.3, perByte: 0.1}

@@ -156,3 +156,16 @@ def test_all_that_is_unsupported_is_listed_at_once(kiln, rng, tmp_path):
 )
 def test_a_broken_graph_is_refused_with_its_cause(kiln, rng, tmp_path, nodes, functions, cause):
     assert cause in kiln.refusal(save(tmp_path, noise(rng, {"x": (3,)}), nodes, functions=functions))
+
+
+@pytest.mark.parametrize("side", [28, 27])
+def test_a_deep_convolution_is_tiled_unless_size_or_precision_matters(kiln, rng, tmp_path, side):
+    feed, weights = noise(rng, {"x": (1, 96, side, side)}), noise(rng, {"k": (96, 96, 3, 3), "b": (96,)})
+    path = save(tmp_path, feed, "c = Conv<pads=[1,1,1,1]>(x, k, b)  y = Relu(c)", weights)
+
+    def is_tiled(artifact):
+        return any(op["op"] == "DEPTHWISE_CONV_2D" for op in artifact.report["ops"])
+
+    assert is_tiled(assert_matches(kiln, path, [feed], tolerance=2e-5))
+    for flags in (["--max-size", "1Mi"], ["--quantization", "fp16"], ["--device", "android-gpu"]):
+        assert not is_tiled(kiln.compile(path, *flags))

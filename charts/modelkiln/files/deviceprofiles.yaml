@@ -83,23 +83,25 @@ spec:
                 items:
                   description: A CPU, or an accelerator behind a delegate.
                   properties:
-                    cache:
-                      description: What it costs when a model's weights don't fit in the cache.
-                      nullable: true
-                      properties:
-                        bytes:
-                          description: How much of it a model can count on.
-                          format: uint64
-                          minimum: 0.0
-                          type: integer
-                        perMissedByte:
-                          description: Nanoseconds for each byte of weights that comes from main memory.
-                          format: double
-                          type: number
-                      required:
-                      - bytes
-                      - perMissedByte
-                      type: object
+                    caches:
+                      description: Its caches, smallest first, and what it costs when a model doesn't fit in each.
+                      items:
+                        description: One level of cache.
+                        properties:
+                          bytes:
+                            description: How much of it a model can count on.
+                            format: uint64
+                            minimum: 0.0
+                            type: integer
+                          perMissedByte:
+                            description: Nanoseconds for each byte of weights that comes from beyond it.
+                            format: double
+                            type: number
+                        required:
+                        - bytes
+                        - perMissedByte
+                        type: object
+                      type: array
                     greedy:
                       description: Its delegate takes every op that it supports, whatever the plan says. Stock delegates and Vela do.
                       type: boolean
@@ -202,6 +204,10 @@ spec:
                             type: number
                           perOutput:
                             description: Nanoseconds for each element of the output.
+                            format: double
+                            type: number
+                          perSpilledByte:
+                            description: Nanoseconds for each byte of computed inputs and outputs that the first of the caches has no room for.
                             format: double
                             type: number
                           perWeight:

@@ -4,13 +4,13 @@ use itertools::Itertools;
 
 use super::{
     Profile,
-    profile::{Processor, Rate},
+    profile::{Cache, Processor, Rate},
     work::{Work, is_constant},
 };
 use crate::ir::{Binary, Compare, Graph, Node, Op, Type, Value};
 
 /// How many coefficients a [`Rate`] has for compute, with the overhead.
-pub(crate) const TERMS: usize = 6;
+pub(crate) const TERMS: usize = 7;
 
 impl Rate {
     pub(crate) fn matches(&self, work: &Work) -> bool {
@@ -21,38 +21,48 @@ impl Rate {
     }
 
     /// What each of [`Self::coefficients`] multiplies.
-    pub(crate) fn terms(&self, work: &Work) -> [f64; TERMS] {
+    pub(crate) fn terms(&self, work: &Work, caches: &[Cache]) -> [f64; TERMS] {
         let padded =
             |count: f64, tile: Option<u32>| tile.map_or(count, |tile| (count / tile as f64).ceil() * tile as f64);
-        let operations = padded(work.rows, self.tile_rows) * padded(work.columns, self.tile_columns) * work.depth;
-        [1.0, operations, work.outputs, work.inputs, work.weights, work.loops]
+        let results = padded(work.rows, self.tile_rows) * padded(work.columns, self.tile_columns);
+        let loops = work.loops_per_result.map_or(work.loops, |each| results * each);
+        let spilled = caches.first().map_or(0.0, |cache| (work.computed_bytes() - cache.bytes as f64).max(0.0));
+        [1.0, results * work.depth, work.outputs, work.inputs, work.weights, loops, spilled]
     }
 
-    pub(crate) fn coefficients(&mut self) -> [&mut f64; TERMS] {
-        let Self { overhead, per_operation, per_output, per_input, per_weight, per_loop, .. } = self;
-        [overhead, per_operation, per_output, per_input, per_weight, per_loop]
+    pub(crate) fn coefficients(&self) -> [f64; TERMS] {
+        let Self { overhead, per_operation, per_output, per_input, per_weight, per_loop, per_spilled_byte, .. } = *self;
+        [overhead, per_operation, per_output, per_input, per_weight, per_loop, per_spilled_byte]
     }
 
-    pub(crate) fn nanos(&self, work: &Work) -> f64 {
-        let [_, operations, outputs, inputs, weights, loops] = self.terms(work);
-        let compute = self.per_operation * operations
-            + self.per_output * outputs
-            + self.per_input * inputs
-            + self.per_weight * weights
-            + self.per_loop * loops;
+    pub(crate) fn with_coefficients(self, coefficients: [f64; TERMS]) -> Self {
+        let [overhead, per_operation, per_output, per_input, per_weight, per_loop, per_spilled_byte] = coefficients;
+        Self { overhead, per_operation, per_output, per_input, per_weight, per_loop, per_spilled_byte, ..self }
+    }
+
+    pub(crate) fn nanos(&self, work: &Work, caches: &[Cache]) -> f64 {
+        let parts = self.terms(work, caches).into_iter().zip(self.coefficients());
+        let compute: f64 = parts.skip(1).map(|(term, coefficient)| term * coefficient).sum();
         self.overhead + compute.max(self.per_byte * work.bytes)
     }
 }
 
-impl Processor {
-    /// The time of an op whose weights are in the cache.
-    pub(crate) fn nanos(&self, work: &Work) -> f64 {
-        self.rates.iter().find(|rate| rate.matches(work)).map_or(0.0, |rate| rate.nanos(work))
+impl Cache {
+    /// The share of reads that miss, when one run goes through `footprint` bytes.
+    pub(crate) fn missed_share(self, footprint: f64) -> f64 {
+        (1.0 - self.bytes as f64 / footprint.max(1.0)).max(0.0)
     }
+}
 
-    /// What each byte of an op's weights adds, in a model that reads `total` bytes of weights per run.
-    pub(crate) fn miss_nanos_per_byte(&self, total: f64) -> f64 {
-        self.cache.map_or(0.0, |cache| cache.per_missed_byte * (1.0 - cache.bytes as f64 / total.max(1.0)).max(0.0))
+/// What each byte of an op's weights adds, when one run goes through `footprint` bytes.
+pub(crate) fn miss_nanos_per_byte(caches: &[Cache], footprint: f64) -> f64 {
+    caches.iter().map(|cache| cache.per_missed_byte * cache.missed_share(footprint)).sum()
+}
+
+impl Processor {
+    /// The time of an op whose weights are in the first cache.
+    pub(crate) fn nanos(&self, work: &Work) -> f64 {
+        self.rates.iter().find(|rate| rate.matches(work)).map_or(0.0, |rate| rate.nanos(work, &self.caches))
     }
 
     pub(super) fn transfer_nanos(&self, ty: &Type) -> f64 {
@@ -60,12 +70,11 @@ impl Processor {
     }
 }
 
-/// The time of one node on the profile's host, without the bodies of control flow.
-pub(crate) fn node_nanos(graph: &Graph, node: &Node, profile: &Profile) -> f64 {
-    match profile.processors.first() {
-        Some(host) if !matches!(node.op, Op::Constant(_)) => host.nanos(&Work::of(graph, node)),
-        _ => 0.0,
-    }
+/// The time of a graph on the profile's host, without the bodies of control flow, as part of a large model.
+pub(crate) fn host_nanos(graph: &Graph, profile: &Profile) -> f64 {
+    let Some(host) = profile.processors.first() else { return 0.0 };
+    let per_byte = miss_nanos_per_byte(&host.caches, f64::INFINITY);
+    Work::of_all(graph).iter().flatten().map(|work| host.nanos(work) + per_byte * work.constant_bytes).sum()
 }
 
 /// Names an op by all that decides its time, so that a recorded time can serve in another model.

@@ -17,7 +17,7 @@ pub(crate) mod work;
 pub use profile::{Basis, Profile};
 pub(crate) use {
     arena::{arena_bytes, offline_plan},
-    cost::node_nanos,
+    cost::host_nanos,
     memory::live_bytes,
     order::schedule,
     placement::{isolate, place},

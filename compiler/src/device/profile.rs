@@ -106,9 +106,9 @@ pub struct Processor {
     /// The cost of moving one tensor between the host and this processor.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub transfer: Option<Transfer>,
-    /// What it costs when a model's weights don't fit in the cache.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub cache: Option<Cache>,
+    /// Its caches, smallest first, and what it costs when a model doesn't fit in each.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub caches: Vec<Cache>,
     /// An op costs what the first matching rate says. The last must match every op.
     pub rates: Vec<Rate>,
 }
@@ -209,13 +209,13 @@ pub struct Transfer {
     pub per_byte: f64,
 }
 
-/// The last-level cache.
+/// One level of cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Cache {
     /// How much of it a model can count on.
     pub bytes: u64,
-    /// Nanoseconds for each byte of weights that comes from main memory.
+    /// Nanoseconds for each byte of weights that comes from beyond it.
     pub per_missed_byte: f64,
 }
 
@@ -257,6 +257,9 @@ pub struct Rate {
     /// Nanoseconds for each run of the innermost loop.
     #[serde(skip_serializing_if = "is_zero")]
     pub per_loop: f64,
+    /// Nanoseconds for each byte of computed inputs and outputs that the first of the caches has no room for.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub per_spilled_byte: f64,
     /// Nanoseconds for each byte read or written.
     #[serde(skip_serializing_if = "is_zero")]
     pub per_byte: f64,
@@ -377,11 +380,10 @@ impl Processor {
         }
         for rate in &self.rates {
             ensure!(rate.tile_rows != Some(0) && rate.tile_columns != Some(0), InvalidSpec, "a tile can't be 0 wide");
-            let Rate { overhead, per_operation, per_output, per_input, per_weight, per_loop, per_byte, .. } = *rate;
-            check_times([overhead, per_operation, per_output, per_input, per_weight, per_loop, per_byte])?;
+            check_times(rate.coefficients().into_iter().chain([rate.per_byte]))?;
         }
         check_times(self.transfer.iter().flat_map(|transfer| [transfer.overhead, transfer.per_byte]))?;
-        check_times(self.cache.map(|cache| cache.per_missed_byte))
+        check_times(self.caches.iter().map(|cache| cache.per_missed_byte))
     }
 }
 

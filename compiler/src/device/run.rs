@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Basis, Profile,
-    cost::{measurement_key, trip_count},
+    cost::{host_nanos, measurement_key, miss_nanos_per_byte, trip_count},
     placement::Placer,
     work::Work,
 };
@@ -65,8 +65,9 @@ impl<'a> Run<'a> {
                     node.op.bodies().zip(counts).map(|(body, count)| (body, signature, (repeats * count).min(1e9))),
                 );
             }
+            let mut works = Work::of_all(graph);
             run.steps.extend(placer.assign(graph).into_iter().map(|assignment| {
-                let work = Work::of(graph, &graph[assignment.node]);
+                let work = works[assignment.node.index()].take().unwrap_or_default();
                 Step {
                     subgraph,
                     signature,
@@ -107,21 +108,26 @@ impl<'a> Run<'a> {
                 [trips.unwrap_or(1.0) + 1.0, trips.unwrap_or(1.0)]
             }
             Op::If { then, otherwise } => {
-                let nanos = |body: &Graph| body.nodes().map(|node| super::node_nanos(body, node, profile)).sum::<f64>();
-                if nanos(then) >= nanos(otherwise) { [1.0, 0.0] } else { [0.0, 1.0] }
+                if host_nanos(then, profile) >= host_nanos(otherwise, profile) {
+                    [1.0, 0.0]
+                } else {
+                    [0.0, 1.0]
+                }
             }
             _ => [0.0; 2],
         }
     }
 
+    /// A run goes through all its weights, and through at least the tensors of its largest op.
     fn add_cache_misses(&mut self, profile: &Profile) {
-        let mut weights: FxHashMap<(usize, usize), f64> = FxHashMap::default();
+        let mut footprints: FxHashMap<(usize, usize), (f64, f64)> = FxHashMap::default();
         for step in &self.steps {
-            *weights.entry((step.signature, step.processor)).or_default() += step.work.constant_bytes;
+            let (weights, tensors) = footprints.entry((step.signature, step.processor)).or_default();
+            (*weights, *tensors) = (*weights + step.work.constant_bytes, tensors.max(step.work.computed_bytes()));
         }
         for step in &mut self.steps {
-            let per_byte =
-                profile.processors[step.processor].miss_nanos_per_byte(weights[&(step.signature, step.processor)]);
+            let (weights, tensors) = footprints[&(step.signature, step.processor)];
+            let per_byte = miss_nanos_per_byte(&profile.processors[step.processor].caches, weights + tensors);
             step.nanos += per_byte * step.work.constant_bytes / step.repeats.max(1.0);
         }
     }

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::{
-    ir::{Binary, DType, Dims, Graph, Node, NodeId, Op, Span, Value},
+    ir::{Binary, DType, Dims, Graph, Node, NodeId, Op, PadMode, Span, Value},
     tflite,
 };
 
@@ -24,10 +24,15 @@ pub(crate) struct Work {
     pub outputs: f64,
     pub weights: f64,
     pub loops: f64,
+    /// Stands in for `loops` where those grow with the results, and so with a kernel's tiles.
+    pub loops_per_result: Option<f64>,
     pub bytes: f64,
     /// The part of `bytes` that is read from constants.
     pub constant_bytes: f64,
 }
+
+/// The kernel of a pad that a runtime can leave to the convolution after it.
+pub(crate) const ABSORBED: &str = "absorbed";
 
 /// The name of the TFLite operator that a node becomes.
 pub(crate) fn operator(graph: &Graph, node: &Node) -> &'static str {
@@ -76,12 +81,36 @@ impl Work {
             outputs,
             weights: 0.0,
             loops: outputs / columns,
+            loops_per_result: None,
             bytes: node.inputs.iter().chain(&node.outputs).map(bytes).sum(),
             constant_bytes: node.inputs.iter().filter(|&&input| is_constant(graph, input)).map(bytes).sum(),
         };
         work.count_layer(graph, node, &x, &w);
         work.count_loops(graph, node, &x, &y);
         work
+    }
+
+    /// By node, with what only its neighbours tell. A constant has none.
+    pub fn of_all(graph: &Graph) -> Vec<Option<Self>> {
+        let work = |node: &Node| (!matches!(node.op, Op::Constant(_))).then(|| Self::of(graph, node));
+        let (mut works, uses) = (graph.nodes().map(work).collect_vec(), graph.use_counts());
+        for node in graph.nodes() {
+            if let Op::Conv { window, .. } | Op::DepthwiseConv { window, .. } = node.op
+                && let Some(id) = graph.producer_id(node.inputs[0])
+                && let (Op::Pad { amounts, mode: PadMode::Constant }, [_]) = (&graph[id].op, &graph[id].inputs[..])
+                && matches!(amounts[..], [[0, 0], _, _, [0, 0]])
+                && window.is_unpadded()
+                && uses[node.inputs[0].index()] == 1
+                && let Some(pad) = &mut works[id.index()]
+            {
+                pad.kernel = Some(ABSORBED);
+            }
+        }
+        works
+    }
+
+    pub fn computed_bytes(&self) -> f64 {
+        self.bytes - self.constant_bytes
     }
 
     pub fn operations(&self) -> f64 {
@@ -96,8 +125,9 @@ impl Work {
             Op::Conv { window, groups, .. } => {
                 let groups = (*groups).max(1) as f64;
                 (self.rows, self.columns, self.depth) = (self.rows * groups, self.columns / groups, taps * last(w));
-                self.loops = self.outputs * taps;
+                self.loops_per_result = Some(taps);
                 self.kernel = match () {
+                    _ if groups > 1.0 && last(w) < 16.0 => Some("grouped-shallow"),
                     _ if groups > 1.0 => Some("grouped"),
                     _ if taps == 1.0 && window.strides == [1, 1] => Some("1x1"),
                     _ if last(w) <= 4.0 => Some("shallow"),
@@ -108,7 +138,7 @@ impl Work {
                 // Kernels exist for a few numbers of taps, and fill up with zeros.
                 (self.kernel, self.depth) = match taps {
                     _ if last(w) != last(x) => (Some("multiplied"), taps),
-                    ..=4.0 => (Some("3x3"), taps),
+                    ..=4.0 => (Some("2x2"), taps),
                     ..=9.0 => (Some("3x3"), 9.0),
                     ..=25.0 => (Some("5x5"), 25.0),
                     _ => (None, taps),
@@ -116,7 +146,7 @@ impl Work {
             }
             Op::TransposeConv { .. } => {
                 (self.rows, self.depth) = (self.inputs / last(x), taps * last(w));
-                self.loops = self.rows * self.columns * taps;
+                self.loops_per_result = Some(taps);
             }
             Op::Conv3d { .. } => self.depth = count(w) / last(w),
             Op::FullyConnected { .. } => {
@@ -178,7 +208,11 @@ impl Work {
                 from(x, Some(axis + 1))
             }
             Op::GatherNd | Op::DynamicSlice(_) => return self.reads_only_what_it_writes(graph, node),
-            Op::Pad { amounts, .. } => from(y, amounts.iter().rposition(|amount| *amount != [0, 0])),
+            // A padded axis joins no other.
+            Op::Pad { amounts, .. } => {
+                let padded = amounts.iter().rposition(|amount| *amount != [0, 0]);
+                from(y, padded.map(|axis| (axis + 1).min(y.len() - 1)))
+            }
             Op::Unary(_) | Op::Clamp { .. } | Op::LeakyRelu { .. } | Op::Cast(_) | Op::Reshape(_) => self.outputs,
             Op::If { .. } | Op::While { .. } | Op::Shape => {
                 (self.rows, self.inputs, self.outputs, self.bytes) = (0.0, 0.0, 0.0, 0.0);

@@ -1,10 +1,12 @@
 //! Fuses paddings and activations into the ops that can do them for nothing.
 
+use std::iter::zip;
+
 use super::{
     layer::Views,
     matching::{Matching, require},
 };
-use crate::ir::{Activation, Builder, Graph, Node, Op, PadMode, Pool, Rewrite, Value, replace};
+use crate::ir::{Activation, Builder, Node, Op, PadMode, Pool, Rewrite, replace};
 
 pub(super) fn activation(b: &mut Builder, node: &Node) -> Rewrite {
     require!(let (&Op::Clamp { min, max }, &[x]) = (&node.op, &node.inputs[..]));
@@ -17,7 +19,8 @@ pub(super) fn activation(b: &mut Builder, node: &Node) -> Rewrite {
     replace(views.apply(b, fused)?)
 }
 
-/// Zeros around an image become the window's own padding, where that is `SAME`: the only kind that runtimes have.
+/// Zeros around an image become the window's own padding. Runtimes have only `SAME`, so any other kind is written out
+/// again, and is taken in only if that pads no image twice.
 pub(super) fn padding(b: &mut Builder, node: &Node) -> Rewrite {
     require!(!b.is_quantized(node) && !node.inputs.is_empty());
     require!(let Some(Node { op: Op::Pad { amounts, mode: PadMode::Constant }, inputs: padded, .. }) = b.producer(node.inputs[0]));
@@ -28,7 +31,7 @@ pub(super) fn padding(b: &mut Builder, node: &Node) -> Rewrite {
         Op::Conv { window, .. } | Op::DepthwiseConv { window, .. } => {
             (window, [1, 2].map(|axis| b.shape(node.inputs[1])[axis].nominal()))
         }
-        Op::Pool { kind: Pool::Max, size, window, .. } if is_never_negative(b, image) && window.dilations == [1, 1] => {
+        Op::Pool { kind: Pool::Max, size, window, .. } if b.is_never_negative(image) && window.dilations == [1, 1] => {
             (window, *size)
         }
         _ => return Ok(None),
@@ -41,14 +44,11 @@ pub(super) fn padding(b: &mut Builder, node: &Node) -> Rewrite {
         window.padding[axis][0] + added[0] == same.padding[axis][0]
             && output[axis + 1].fixed() == Some(size.div_ceil(window.strides[axis]))
     };
-    require!(height > 0 && width > 0 && agrees(0, height, rows) && agrees(1, width, columns));
-    *window = same;
+    if height > 0 && width > 0 && agrees(0, height, rows) && agrees(1, width, columns) {
+        *window = same;
+    } else {
+        require!(b.has_one_use(node.inputs[0]) && !matches!(node.op, Op::Pool { .. }));
+        zip(window.padding.as_flattened_mut(), [rows, columns].as_flattened()).for_each(|(own, added)| *own += added);
+    }
     replace(b.op(op, &[&[image], &node.inputs[1..]].concat())?)
-}
-
-pub(super) fn is_never_negative(graph: &Graph, value: Value) -> bool {
-    graph.plain_producer(value).is_some_and(|node| match node.op {
-        Op::Clamp { min, .. } => min >= 0.0,
-        ref op => op.activation().bounds().0 >= 0.0,
-    })
 }

@@ -33,6 +33,16 @@ fn results(module: &Module, signature: &Signature) -> Vec<Tensor> {
     (0..3).flat_map(call).collect()
 }
 
+/// How the results of two signatures differ beyond rounding.
+pub(super) fn differences(old: (&Module, &Signature), new: (&Module, &Signature)) -> Vec<String> {
+    let is_near = |(a, b): (f64, f64)| (a - b).abs() <= 1e-4 * a.abs().max(1.0);
+    let differ = |(a, b): &(Tensor, Tensor)| {
+        (a.dtype(), a.dims()) != (b.dtype(), b.dims()) || !a.to_f64s().into_iter().zip(b.to_f64s()).all(is_near)
+    };
+    let pairs = results(old.0, old.1).into_iter().zip_eq(results(new.0, new.1));
+    pairs.filter(differ).map(|(a, b)| format!("{} gives {b:?}, not {a:?}", old.1.name)).collect()
+}
+
 fn check(source: &str, transform: impl Fn(Module) -> Result<Module>) {
     let before = text::parse(source).unwrap();
     let after = transform(before.clone()).unwrap();
@@ -42,13 +52,7 @@ fn check(source: &str, transform: impl Fn(Module) -> Result<Module>) {
         if ops(&new.graph) != expected {
             faults.push(format!("{} leaves `{}`, not `{expected}`", old.name, ops(&new.graph)));
         }
-        for (old_result, new_result) in results(&before, old).iter().zip_eq(&results(&after, new)) {
-            let is_near = |(a, b): (f64, f64)| (a - b).abs() <= 1e-4 * a.abs().max(1.0);
-            let agree = old_result.to_f64s().into_iter().zip(new_result.to_f64s()).all(is_near);
-            if !agree || (old_result.dtype(), old_result.dims()) != (new_result.dtype(), new_result.dims()) {
-                faults.push(format!("{} gives {new_result:?}, not {old_result:?}", old.name));
-            }
-        }
+        faults.extend(differences((&before, old), (&after, new)));
     }
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }

@@ -5,17 +5,17 @@ use std::{collections::BTreeMap, path::Path};
 use itertools::Itertools;
 
 use super::{
-    fit::{Sample, fit, rounded},
+    fit::{Sample, fit, fit_caches, rounded},
     litert::LiteRt,
     probes,
-    timing::{median, median_nanos, model_of},
+    timing::{Times, median, model_of, time},
 };
 use crate::{
     Result,
     device::{
         Basis, Profile,
         profile::{Cache, Processor, Rate},
-        work::{Work, running},
+        work::{ABSORBED, Work, running},
     },
     error::ensure,
     ir::{Graph, Module},
@@ -23,52 +23,58 @@ use crate::{
 
 /// The length of the chain of tiny ops that tells an op's overhead from the call's.
 const CHAIN: usize = 200;
-/// Weights that fit in no cache, down to some that fit in any.
-const STREAMED_MEBIBYTES: [usize; 8] = [96, 64, 48, 32, 24, 16, 8, 2];
-const FEWEST_SAMPLES: usize = 4;
+/// Likewise, how many such ops stand side by side to tell what each input or output adds to a call.
+const ROW: usize = 20;
+/// From weights that fit in any second-level cache, to some that fit in none.
+const STREAMED_KIBIBYTES: [usize; 17] =
+    [128, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 8192, 12288, 16384, 24576, 32768, 49152, 65536, 98304];
+const FEWEST_SAMPLES: usize = 6;
 
 /// Times generated probes, and fits a profile to them. `progress` gets the steps done and their total.
 pub fn calibrate(library: &Path, threads: usize, progress: &dyn Fn(u64, u64)) -> Result<Profile> {
     let runtime = LiteRt::open(library, threads)?;
-    let fixed = [probes::chain(1), probes::chain(CHAIN)].into_iter().chain(STREAMED_MEBIBYTES.map(probes::streaming));
+    let fixed = [probes::chain(CHAIN), probes::row(ROW)];
     let (mut works, mut models) = (Vec::new(), Vec::new());
-    for graph in fixed.chain(probes::ops()) {
+    for graph in fixed.into_iter().chain(STREAMED_KIBIBYTES.map(probes::streaming)).chain(probes::ops()) {
         let (module, bytes) = graph.and_then(model_of)?;
         works.push(only_op(&module));
         models.push(bytes);
     }
 
-    let mut times = median_nanos(&runtime, &models, progress);
-    let ops = times.split_off(2 + STREAMED_MEBIBYTES.len());
+    let Times { idle, beyond_idle: mut times } = time(&runtime, &models, progress)?;
+    let ops = times.split_off(2 + STREAMED_KIBIBYTES.len());
     let times = times.into_iter().collect::<Result<Vec<_>>>()?;
-    let overhead = ((times[1] - times[0]) / (CHAIN - 1) as f64).max(0.0);
-    let call = (times[0] - overhead).max(0.0);
-    let samples = works[times.len()..]
-        .iter()
-        .zip(ops)
-        .filter_map(|(work, nanos)| Some((work.as_ref()?, (nanos.ok()? - call).max(overhead))));
+    let overhead = (times[0] / (CHAIN - 1) as f64).max(0.0);
+    let per_edge = ((times[1] / (ROW - 1) as f64 - overhead) / 2.0).max(0.0);
+    let samples = works[times.len()..].iter().zip(ops).filter_map(|(probe, nanos)| {
+        let (work, edges) = probe.as_ref()?;
+        Some((work, overhead + (nanos.ok()? - (edges - 2.0) * per_edge).max(0.0)))
+    });
     let samples = samples.collect_vec();
     ensure!(2 * samples.len() > models.len(), InvalidSpec, "{} ran only {} probes", library.display(), samples.len());
 
-    let rates = rates(&samples, overhead);
+    let streams = STREAMED_KIBIBYTES.iter().zip(&times[2..]).map(|(size, nanos)| ((size << 10) as f64, nanos.max(1.0)));
+    let caches = fit_caches(&streams.collect_vec());
+    let rates = rates(&samples, &caches, overhead);
     Ok(Profile {
         description: format!("LiteRT on this {} machine's CPU; threads: {threads}", std::env::consts::ARCH),
         basis: Basis::Calibrated,
         sources: vec![format!("Fitted by `kiln calibrate` to the times of {} synthetic ops", samples.len())],
-        processors: vec![Processor { name: "cpu".into(), cache: cache(&times[2..]), rates, ..Processor::default() }],
-        call_overhead: rounded(call),
+        processors: vec![Processor { name: "cpu".into(), caches, rates, ..Processor::default() }],
+        call_overhead: rounded((idle - overhead).max(0.0)),
         ..Profile::default()
     })
 }
 
-fn only_op(module: &Module) -> Option<Work> {
+/// With the number of inputs and outputs.
+fn only_op(module: &Module) -> Option<(Work, f64)> {
     let graph: &Graph = &module.signatures.first()?.graph;
     let node = running(graph).exactly_one().ok()?;
-    Some(Work::of(graph, &graph[node]))
+    Some((Work::of(graph, &graph[node]), (graph.inputs().len() + graph.outputs().len()) as f64))
 }
 
 /// A rate for each kernel that was seen often enough. An op's float rate also stands in for types that have none.
-fn rates(samples: &[Sample], overhead: f64) -> Vec<Rate> {
+fn rates(samples: &[Sample], caches: &[Cache], overhead: f64) -> Vec<Rate> {
     let mut classes: BTreeMap<_, Vec<Sample>> = BTreeMap::new();
     for &sample @ (work, _) in samples {
         classes.entry((work.op, work.dtype == "float32", work.dtype)).or_default().push(sample);
@@ -90,11 +96,12 @@ fn rates(samples: &[Sample], overhead: f64) -> Vec<Rate> {
             ops: vec![op.into()],
             types: types.clone(),
             kernel: kernel.map(Into::into),
-            ..fit(&samples)
+            ..fit(&samples, caches)
         }));
     }
     rates.iter_mut().for_each(|rate| rate.overhead = rate.overhead.max(rounded(overhead)));
-    // Within a model a reshape copies nothing, which a probe of one op can't show.
+    // Within a model these copy nothing, which a probe of one op can't show.
+    rates.insert(0, Rate { ops: vec!["PAD".into()], kernel: Some(ABSORBED.into()), ..Rate::default() });
     rates.push(Rate { ops: vec!["RESHAPE".into()], overhead: rounded(overhead), ..Rate::default() });
     // What is left has only plain kernels, so it is as slow as the slower simple ops.
     let simple = samples.iter().filter(|(work, _)| work.depth == 1.0 && work.outputs > 1e4);
@@ -103,20 +110,4 @@ fn rates(samples: &[Sample], overhead: f64) -> Vec<Rate> {
     let per_operation = rounded(median(per_element.into_iter().filter(|&nanos| nanos > typical).collect()));
     rates.push(Rate { overhead: rounded(overhead), per_operation, ..Rate::default() });
     rates
-}
-
-/// The cache that best explains how the time for a byte of weights grows with their number.
-fn cache(times: &[f64]) -> Option<Cache> {
-    let sizes = STREAMED_MEBIBYTES.map(|mebibytes| (mebibytes << 20) as f64);
-    let per_byte = times.iter().zip(sizes).map(|(nanos, bytes)| nanos / bytes).collect_vec();
-    let extra = per_byte.iter().map(|nanos| nanos - per_byte[sizes.len() - 1]).collect_vec();
-    let fits = (1..64u64).map(|mebibytes| {
-        let missed = sizes.map(|total| (1.0 - (mebibytes << 20) as f64 / total).max(0.0));
-        let dot = |other: &[f64]| missed.iter().zip(other).map(|(a, b)| a * b).sum::<f64>();
-        let per_missed_byte = rounded(dot(&extra) / dot(&missed));
-        let error: f64 =
-            missed.iter().zip(&extra).map(|(share, extra)| (share * per_missed_byte - extra).powi(2)).sum();
-        (error, Cache { bytes: mebibytes << 20, per_missed_byte })
-    });
-    fits.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, cache)| cache)
 }

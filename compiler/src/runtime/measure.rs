@@ -10,8 +10,7 @@ use sha2::{Digest, Sha256};
 
 use super::{
     litert::LiteRt,
-    probes,
-    timing::{median_nanos, model_of},
+    timing::{Times, model_of, time},
 };
 use crate::{
     Device, Request, Result,
@@ -41,21 +40,20 @@ pub fn measure(library: &Path, threads: usize, model: &Path, profile: &mut Profi
         alone.entry(measurement_key(step.graph, step.node())).or_insert_with(model);
     }
     let (keys, mut models): (Vec<_>, Vec<_>) = alone.into_iter().filter_map(|(key, model)| Some((key, model?))).unzip();
-    models.extend([bytes.clone(), model_of(probes::chain(1)?)?.1]);
-    let mut times = median_nanos(&runtime, &models, &|_, _| ());
-    let ends = times.split_off(keys.len()).into_iter().collect::<Result<Vec<_>>>()?;
-    let (total, call) = (ends[0], ends[1]);
+    models.push(bytes.clone());
+    let Times { idle, beyond_idle: mut times } = time(&runtime, &models, &|_, _| ())?;
+    let all_ops = times.remove(keys.len())?.max(0.0);
 
-    let timed = keys.into_iter().zip(times).filter_map(|(key, nanos)| Some((key, (nanos.ok()? - call).max(10.0))));
+    let timed = keys.into_iter().zip(times).filter_map(|(key, nanos)| Some((key, nanos.ok()?.max(10.0))));
     let timed: BTreeMap<String, f64> = timed.collect();
     let sum: f64 = steps()
         .map(|step| step.repeats * timed.get(&measurement_key(step.graph, step.node())).unwrap_or(&step.nanos))
         .sum();
     // A loop of unknown length hides part of the sum.
-    let scale = if run.has_open_loop { 1.0 } else { (total - call).max(0.0) / sum.max(1.0) };
+    let scale = if run.has_open_loop { 1.0 } else { all_ops / sum.max(1.0) };
     let measurement = Measurement {
         artifact: format!("sha256:{}", hex::encode(Sha256::digest(&bytes))),
-        total_micros: total.round() / 1e3,
+        total_micros: (idle + all_ops).round() / 1e3,
         ops: timed.into_iter().map(|(key, nanos)| (key, (nanos * scale).round() / 1e3)).collect(),
     };
 

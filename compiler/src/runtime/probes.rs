@@ -5,9 +5,11 @@ use itertools::Itertools;
 use self::Precision::*;
 use crate::{Result, ir::*};
 
-/// The most multiply-accumulates and elements in a probe: about a millisecond of each.
-const MAX_OPERATIONS: usize = 60_000_000;
-const MAX_ELEMENTS: usize = 1_200_000;
+/// The most multiply-accumulates and elements in a probe: a millisecond or two of each.
+const MAX_OPERATIONS: usize = 100_000_000;
+const MAX_ELEMENTS: usize = 2_000_000;
+/// Some probes are smaller by up to this factor, so that each op's overhead shows.
+const MAX_SHRINKING: f64 = 4000.0;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Precision {
@@ -26,27 +28,29 @@ const FLOAT: &[Precision] = &[Float];
 
 /// How many float probes of each family to make. Other precisions get half as many.
 const FAMILIES: &[(usize, &[Precision], Family)] = &[
-    (70, LAYER, |p| p.conv([1, 1], 8..1200)),
-    (60, LAYER, |p| {
+    (140, LAYER, |p| p.conv([1, 1], 8..1200)),
+    (120, LAYER, |p| {
         let kernel = p.pick(&[[3, 3], [3, 3], [3, 3], [5, 5], [1, 3], [1, 7], [7, 1], [2, 2]]);
         p.conv(kernel, 8..520)
     }),
-    (30, BOTH, |p| {
-        let kernel = p.pick(&[[3, 3], [3, 3], [5, 5], [7, 7], [8, 4], [16, 16], [1, 64]]);
+    (90, BOTH, |p| {
+        let kernel = p.pick(&[[3, 3], [3, 3], [5, 5], [7, 7], [8, 4], [16, 16], [1, 64], [1, 256]]);
         p.conv(kernel, 1..4)
     }),
-    (12, BOTH, Probe::grouped_conv),
-    (44, LAYER, |p| p.depthwise(3)),
-    (24, BOTH, |p| p.depthwise(5)),
-    (10, BOTH, |p| p.depthwise(7)),
+    (24, BOTH, |p| p.grouped_conv(2..16)),
+    (60, BOTH, |p| p.grouped_conv(16..260)),
+    (30, BOTH, |p| p.depthwise(&[[2, 2], [1, 4], [4, 1], [1, 3]])),
+    (120, LAYER, |p| p.depthwise(&[[3, 3], [3, 3], [3, 3], [3, 3], [1, 6], [6, 1]])),
+    (60, BOTH, |p| p.depthwise(&[[5, 5]])),
+    (16, BOTH, |p| p.depthwise(&[[7, 7]])),
     (16, BOTH, Probe::transpose_conv),
-    (50, LAYER, |p| p.fully_connected(2..1500)),
-    (24, LAYER, |p| p.fully_connected(1..2)),
-    (44, BOTH, Probe::matmul),
+    (80, LAYER, |p| p.fully_connected(2..1500)),
+    (60, LAYER, |p| p.fully_connected(1..2)),
+    (70, BOTH, Probe::matmul),
     (16, BOTH, |p| p.pool(Pool::Max)),
     (16, BOTH, |p| p.pool(Pool::Average)),
-    (36, BOTH, |p| p.binary(Op::binary(Binary::Add))),
-    (36, BOTH, |p| p.binary(Op::binary(Binary::Mul))),
+    (60, BOTH, |p| p.binary(Op::binary(Binary::Add))),
+    (60, BOTH, |p| p.binary(Op::binary(Binary::Mul))),
     (24, BOTH, |p| p.binary(Op::binary(Binary::Sub))),
     (18, FLOAT, |p| p.binary(Op::binary(Binary::Div))),
     (12, BOTH, |p| p.binary(Op::binary(Binary::Max))),
@@ -62,10 +66,10 @@ const FAMILIES: &[(usize, &[Precision], Family)] = &[
     (8, BOTH, |p| p.unary(Op::Clamp { min: 0.0, max: 6.0 })),
     (8, FLOAT, |p| p.unary(Op::Clamp { min: 0.0, max: 1.0 })),
     (8, BOTH, |p| p.unary(Op::LeakyRelu { alpha: 0.1 })),
-    (10, BOTH, |p| p.unary(Op::Unary(Unary::Sigmoid))),
-    (10, BOTH, |p| p.unary(Op::Unary(Unary::Tanh))),
-    (10, BOTH, |p| p.unary(Op::Unary(Unary::Gelu))),
-    (10, BOTH, |p| p.unary(Op::Unary(Unary::HardSwish))),
+    (16, BOTH, |p| p.unary(Op::Unary(Unary::Sigmoid))),
+    (16, BOTH, |p| p.unary(Op::Unary(Unary::Tanh))),
+    (16, BOTH, |p| p.unary(Op::Unary(Unary::Gelu))),
+    (16, BOTH, |p| p.unary(Op::Unary(Unary::HardSwish))),
     (6, FLOAT, |p| p.unary(Op::Unary(Unary::Elu))),
     (6, FLOAT, |p| p.unary(Op::Unary(Unary::Exp))),
     (6, FLOAT, |p| p.unary(Op::Unary(Unary::Log))),
@@ -86,12 +90,12 @@ const FAMILIES: &[(usize, &[Precision], Family)] = &[
     (10, BOTH, |p| p.resize(Interpolation::Bilinear)),
     (10, BOTH, |p| p.resize(Interpolation::Nearest)),
     (40, BOTH, Probe::transpose),
-    (16, BOTH, Probe::concat),
-    (16, BOTH, |p| p.pad(PadMode::Constant)),
+    (40, BOTH, Probe::concat),
+    (30, BOTH, |p| p.pad(PadMode::Constant)),
     (6, FLOAT, |p| p.pad(PadMode::Reflect)),
-    (16, BOTH, |p| p.slice(1)),
+    (30, BOTH, |p| p.slice(1)),
     (6, FLOAT, |p| p.slice(2)),
-    (8, FLOAT, |p| p.split(0)),
+    (20, FLOAT, |p| p.split(0)),
     (8, FLOAT, |p| p.split(1)),
     (12, FLOAT, Probe::gather),
     (6, FLOAT, |p| p.unary(Op::Tile([1, 1, 1, 2].into()))),
@@ -116,11 +120,16 @@ pub(super) fn chain(length: usize) -> Result<Graph> {
     })
 }
 
+/// Tiny ops, each with an input and an output of its own.
+pub(super) fn row(count: usize) -> Result<Graph> {
+    Probe::build(Float, 0, |p| (0..count).map(|_| p.input(&[1, 4]).and_then(|x| p.b.mul(x, x))).collect())
+}
+
 /// A layer that reads each of its weights once.
-pub(super) fn streaming(mebibytes: usize) -> Result<Graph> {
+pub(super) fn streaming(kibibytes: usize) -> Result<Graph> {
     Probe::build(Float, 0, |p| {
-        let x = p.input(&[1, 1024])?;
-        p.layer(Op::FullyConnected { activation: Activation::None }, x, &[mebibytes * 256, 1024], 0)
+        let x = p.input(&[1, 256])?;
+        p.layer(Op::FullyConnected { activation: Activation::None }, x, &[kibibytes, 256], 0)
     })
 }
 
@@ -128,11 +137,14 @@ struct Probe {
     b: Builder,
     rng: fastrand::Rng,
     precision: Precision,
+    shrinking: usize,
 }
 
 impl Probe {
     fn build(precision: Precision, seed: u64, family: impl FnOnce(&mut Self) -> Result<Values>) -> Result<Graph> {
-        let mut probe = Self { b: Builder::new(), rng: fastrand::Rng::with_seed(seed), precision };
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let shrinking = MAX_SHRINKING.powf(rng.f64().powi(2)) as usize;
+        let mut probe = Self { b: Builder::new(), rng, precision, shrinking };
         let outputs = family(&mut probe)?;
         Ok(probe.b.finish(&outputs))
     }
@@ -149,7 +161,7 @@ impl Probe {
 
     /// Mostly a multiple of eight, as in real networks.
     fn channels(&mut self, range: std::ops::Range<usize>) -> usize {
-        let size = self.size(range);
+        let size = self.size(range.start..(range.end / self.shrinking.isqrt()).max(range.end.min(8 * range.start)));
         if size >= 8 && self.rng.u8(..8) > 0 { size.next_multiple_of(8) } else { size }
     }
 
@@ -157,13 +169,13 @@ impl Probe {
     fn side(&mut self, operations: usize, elements: usize) -> usize {
         // Sixteen-bit layers have only plain kernels.
         let most = if self.precision == Int16 { MAX_OPERATIONS / 100 } else { MAX_OPERATIONS };
-        let largest = (most / operations).min(MAX_ELEMENTS / elements).isqrt().clamp(2, 200);
-        self.size(largest.div_ceil(4)..largest + 1)
+        let largest = ((most / operations).min(MAX_ELEMENTS / elements) / self.shrinking).isqrt().clamp(3, 200);
+        self.size(largest.div_ceil(2)..largest + 1)
     }
 
     fn image(&mut self) -> [usize; 4] {
-        let (channels, elements) = (self.channels(8..800), self.size(500..MAX_ELEMENTS / 2));
-        let side = (elements / channels).isqrt().max(3);
+        let channels = if self.rng.u8(..6) == 0 { self.size(2..8) } else { self.channels(8..800) };
+        let side = (self.size(100..MAX_ELEMENTS / 2) / channels).isqrt().max(2);
         [1, side, side, channels]
     }
 
@@ -215,7 +227,13 @@ impl Probe {
     fn conv(&mut self, kernel: [usize; 2], inputs: std::ops::Range<usize>) -> Result<Values> {
         let (is_shallow, taps) = (inputs.start == 1, kernel[0] * kernel[1]);
         let inputs = self.channels(inputs);
-        let outputs = self.channels(8..if is_shallow { 128 } else { (1_500_000 / (taps * inputs)).clamp(16, 1500) });
+        let outputs = self.channels(
+            if is_shallow { 4 } else { 8 }..if is_shallow {
+                128
+            } else {
+                (1_500_000 / (taps * inputs)).clamp(16, 1500)
+            },
+        );
         let stride = self.pick(if taps == 1 { &[1] } else { &[1, 1, 2] });
         let side = self.side(taps * inputs * outputs, outputs.max(inputs * stride * stride));
         let (x, window) = self.sliding(side, kernel, stride, inputs)?;
@@ -227,18 +245,27 @@ impl Probe {
         )
     }
 
-    fn grouped_conv(&mut self) -> Result<Values> {
-        let (groups, depth) = (self.pick(&[2, 4, 8, 32]), self.pick(&[4, 8, 16, 32]));
-        let side = self.side(36 * groups * depth * depth, groups * depth);
-        let (x, window) = self.sliding(side, [3, 3], 1, groups * depth)?;
-        self.layer(Op::Conv { window, groups, activation: Activation::Relu }, x, &[groups * depth, 3, 3, depth], 0)
+    fn grouped_conv(&mut self, depths: std::ops::Range<usize>) -> Result<Values> {
+        let (groups, depth) = (self.pick(&[2, 4, 6, 8, 16, 32]), self.channels(depths));
+        let (kernel, channels) =
+            (if depth > 32 { self.pick(&[[1, 1], [1, 3]]) } else { self.pick(&[[1, 3], [3, 3]]) }, groups * depth);
+        let side = self.side(kernel[0] * kernel[1] * channels * depth, channels);
+        let (x, window) = self.sliding(side, kernel, 1, channels)?;
+        self.layer(
+            Op::Conv { window, groups, activation: Activation::Relu },
+            x,
+            &[channels, kernel[0], kernel[1], depth],
+            0,
+        )
     }
 
-    fn depthwise(&mut self, kernel: usize) -> Result<Values> {
-        let (channels, stride) = (self.channels(8..1200), self.pick(&[1, 1, 2]));
-        let side = self.side(channels * kernel * kernel * if kernel > 5 { 60 } else { 6 }, channels * stride * stride);
-        let (x, window) = self.sliding(side, [kernel; 2], stride, channels)?;
-        self.layer(Op::DepthwiseConv { window, activation: Activation::Relu6 }, x, &[1, kernel, kernel, channels], 3)
+    fn depthwise(&mut self, kernels: &[[usize; 2]]) -> Result<Values> {
+        let (kernel @ [height, width], channels) = (self.pick(kernels), self.channels(8..1200));
+        let stride = self.pick(&[1, 1, 2]);
+        let side =
+            self.side(channels * height * width * if height * width > 25 { 60 } else { 6 }, channels * stride * stride);
+        let (x, window) = self.sliding(side, kernel, stride, channels)?;
+        self.layer(Op::DepthwiseConv { window, activation: Activation::Relu6 }, x, &[1, height, width, channels], 3)
     }
 
     fn transpose_conv(&mut self) -> Result<Values> {
@@ -253,7 +280,7 @@ impl Probe {
     fn fully_connected(&mut self, rows: std::ops::Range<usize>) -> Result<Values> {
         let inputs = self.channels(32..3000);
         let outputs = self.channels(16..(1_500_000 / inputs).min(3000));
-        let most = MAX_OPERATIONS / (inputs * outputs) / if self.precision == Int16 { 50 } else { 1 };
+        let most = MAX_OPERATIONS / self.shrinking / (inputs * outputs) / if self.precision == Int16 { 50 } else { 1 };
         let rows = self.size(rows.start..rows.end.min(most));
         let x = self.input(&[rows, inputs])?;
         self.layer(Op::FullyConnected { activation: Activation::None }, x, &[outputs, inputs], 0)
@@ -333,7 +360,7 @@ impl Probe {
     }
 
     fn pad(&mut self, mode: PadMode) -> Result<Values> {
-        let amounts = self.pick(&[[[0, 0], [1, 1], [1, 1], [0, 0]], [[0, 0], [0, 0], [0, 0], [0, 4]]]);
+        let amounts = self.pick(&[[[0, 0], [1, 1], [1, 1], [0, 0]], [[0, 0], [0, 0], [0, 0], [0, 1]]]);
         self.unary(Op::Pad { amounts: amounts.into(), mode })
     }
 

@@ -4,7 +4,10 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::litert::{LiteRt, Session};
+use super::{
+    litert::{LiteRt, Session},
+    probes,
+};
 use crate::{
     Device, Profile, Result,
     ir::{Graph, Module, Signature},
@@ -30,24 +33,39 @@ pub(super) fn model_of(graph: Graph) -> Result<(Module, Bytes)> {
     Ok((module, bytes))
 }
 
-/// Each model's median nanoseconds. It is loaded anew in each round, since its place in memory is worth a few percent.
-pub(super) fn median_nanos(runtime: &LiteRt, models: &[Bytes], progress: &dyn Fn(u64, u64)) -> Vec<Result<f64>> {
-    let started = Instant::now();
+/// Medians, in nanoseconds.
+pub(super) struct Times {
+    /// Of a model of one tiny op, which is nearly all the cost of the call.
+    pub idle: f64,
+    /// What each model takes more than that.
+    pub beyond_idle: Vec<Result<f64>>,
+}
+
+/// A model is loaded anew in each round, since its place in memory is worth a few percent. The idle model is timed right
+/// after it, since a small op takes less than the machine's drift adds to a call.
+pub(super) fn time(runtime: &LiteRt, models: &[Bytes], progress: &dyn Fn(u64, u64)) -> Result<Times> {
+    let (started, (_, idle_model)) = (Instant::now(), model_of(probes::chain(1)?)?);
+    let mut idle_samples = Vec::new();
     let mut samples: Vec<Result<Vec<f64>>> = vec![Ok(Vec::new()); models.len()];
     let mut order: Vec<usize> = (0..models.len()).collect();
     let mut rng = fastrand::Rng::with_seed(0);
     for round in (0..ROUNDS).take_while(|&round| round < FEWEST_ROUNDS || started.elapsed() < PATIENCE) {
         rng.shuffle(&mut order);
+        let mut idle = runtime.load(&idle_model)?;
         for (done, &index) in order.iter().enumerate() {
             progress((round * models.len() + done) as u64, (ROUNDS * models.len()) as u64);
             let Ok(times) = &mut samples[index] else { continue };
-            match runtime.load(&models[index]).and_then(warm_nanos) {
-                Ok(nanos) => times.push(nanos),
+            match runtime.load(&models[index]).and_then(|mut session| warm_nanos(&mut session)) {
+                Ok(nanos) => {
+                    let idle_nanos = warm_nanos(&mut idle)?;
+                    times.push(nanos - idle_nanos);
+                    idle_samples.push(idle_nanos);
+                }
                 Err(failure) => samples[index] = Err(failure),
             }
         }
     }
-    samples.into_iter().map(|times| times.map(median)).collect()
+    Ok(Times { idle: median(idle_samples), beyond_idle: samples.into_iter().map(|times| times.map(median)).collect() })
 }
 
 pub(super) fn median(mut values: Vec<f64>) -> f64 {
@@ -55,15 +73,15 @@ pub(super) fn median(mut values: Vec<f64>) -> f64 {
     values.get(values.len() / 2).copied().unwrap_or(0.0)
 }
 
-fn warm_nanos(mut session: Session) -> Result<f64> {
-    let mut time = |runs: usize| {
+fn warm_nanos(session: &mut Session) -> Result<f64> {
+    let mut mean = |runs: usize| {
         let start = thread_nanos();
         (0..runs).try_for_each(|_| session.run())?;
         Ok((thread_nanos() - start) / runs as f64)
     };
-    time(1)?;
-    let runs = (SHORTEST_SAMPLE_NANOS / time(1)?.max(1000.0)).ceil() as usize;
-    (0..3).map(|_| time(runs)).collect::<Result<_>>().map(median)
+    mean(1)?;
+    let runs = (SHORTEST_SAMPLE_NANOS / mean(1)?.max(1000.0)).ceil() as usize;
+    (0..3).map(|_| mean(runs)).collect::<Result<_>>().map(median)
 }
 
 fn thread_nanos() -> f64 {
