@@ -102,6 +102,24 @@ spec:
                         - perMissedByte
                         type: object
                       type: array
+                    faults:
+                      description: Forms that its delegate accepts and computes wrongly. They are respelt, and the report names any that is left.
+                      items:
+                        enum:
+                        - batchedConstant
+                        - vectorSoftmax
+                        - argMaxOfChannels
+                        - integerVector
+                        - integerPad
+                        - padOutsideImage
+                        - padBeforeWindow
+                        - repeatedFactor
+                        - steepLeakyRelu
+                        - negativeBase
+                        - topK
+                        - cumSum
+                        type: string
+                      type: array
                     greedy:
                       description: Its delegate takes every op that it supports, whatever the plan says. Stock delegates and Vela do.
                       type: boolean
@@ -144,6 +162,7 @@ spec:
                             - repeatedInputs
                             - reversedAxes
                             - symmetricAxes
+                            - slopeAxes
                             - version
                             type: string
                           oneOf:
@@ -249,6 +268,8 @@ spec:
                         - gatherToSlices
                         - broadcastToTile
                         - broadcastOperands
+                        - expandPrelu
+                        - swapMatmulOperands
                         - tileToConcat
                         - splitConcat
                         - unfuseActivation
@@ -315,6 +336,7 @@ spec:
                                   - repeatedInputs
                                   - reversedAxes
                                   - symmetricAxes
+                                  - slopeAxes
                                   - version
                                   type: string
                                 oneOf:

@@ -25,6 +25,7 @@ const REWRITE_ROUNDS: usize = 4;
 /// Rewrites the ops for which the best plan needs it. [`Placer::assign`] then says where the result runs.
 pub(crate) fn place(module: Module, device: &Device) -> Result<Module> {
     let placer = Placer::new(device)?;
+    let module = avoid_faults(module, device)?;
     if placer.processors.iter().all(|processor| processor.rewrites.is_empty()) {
         return Ok(module);
     }
@@ -34,7 +35,19 @@ pub(crate) fn place(module: Module, device: &Device) -> Result<Module> {
         changed |= adapted.is_some();
         Ok(adapted.unwrap_or(graph))
     })?;
-    if changed { legalize_before_quantizing(module, device) } else { Ok(module) }
+    if changed { avoid_faults(legalize_before_quantizing(module, device)?, device) } else { Ok(module) }
+}
+
+/// Wherever an op is planned to run, since a stock delegate takes no notice of the plan.
+fn avoid_faults(module: Module, device: &Device) -> Result<Module> {
+    let mut faults = device.profile.processors.iter().flat_map(|processor| &processor.faults);
+    faults.try_fold(module, |module, fault| {
+        if !module.all_graphs().iter().any(|graph| graph.nodes().any(|node| fault.affects(graph, node))) {
+            return Ok(module);
+        }
+        let module = module.rewrite(|b, node| fault.avoid(b, node))?.rewrite(rewrites::merge_reshapes)?;
+        legalize_before_quantizing(module, device)
+    })
 }
 
 pub(super) struct Placer<'a> {

@@ -103,6 +103,9 @@ pub struct Processor {
     /// Rewrites to try for this processor. One is kept if the processor then takes more, or runs it faster.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rewrites: Vec<Rewrite>,
+    /// Forms that its delegate accepts and computes wrongly. They are respelt, and the report names any that is left.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub faults: Vec<Fault>,
     /// The cost of moving one tensor between the host and this processor.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub transfer: Option<Transfer>,
@@ -175,6 +178,7 @@ pub enum Quantity {
     RepeatedInputs,
     ReversedAxes,
     SymmetricAxes,
+    SlopeAxes,
     Version,
 }
 
@@ -194,9 +198,29 @@ pub enum Rewrite {
     GatherToSlices,
     BroadcastToTile,
     BroadcastOperands,
+    ExpandPrelu,
+    SwapMatmulOperands,
     TileToConcat,
     SplitConcat,
     UnfuseActivation,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum Fault {
+    BatchedConstant,
+    VectorSoftmax,
+    ArgMaxOfChannels,
+    IntegerVector,
+    IntegerPad,
+    PadOutsideImage,
+    PadBeforeWindow,
+    RepeatedFactor,
+    SteepLeakyRelu,
+    NegativeBase,
+    TopK,
+    CumSum,
 }
 
 /// The cost of moving a tensor.

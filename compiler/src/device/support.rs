@@ -7,7 +7,7 @@ use super::{
     work::{HYBRID, is_constant, is_hybrid, operator},
 };
 use crate::{
-    ir::{Graph, Node, Op, PadMode, Span, Value},
+    ir::{Binary, Graph, Node, Op, PadMode, Span, Value},
     tflite::{operator_name, version_of},
 };
 
@@ -111,6 +111,13 @@ impl Quantity {
                 let result = graph.shape(node.outputs[0]);
                 vec![node.inputs.iter().filter(|&&x| graph.rank(x) > 0 && graph.shape(x) != result).count()]
             }
+            (Self::BroadcastInputs, Op::MatMul { .. }) => {
+                let batch = |value: Value| &graph.shape(value)[..graph.rank(value) - 2];
+                vec![node.inputs.iter().filter(|&&x| batch(x) != batch(node.outputs[0])).count()]
+            }
+            (Self::SlopeAxes, Op::Binary(Binary::PRelu, _)) => {
+                vec![dims(node.inputs[1]).iter().rev().skip(1).filter(|&&size| size > 1).count()]
+            }
             (Self::Version, _) => vec![version_of(graph, node).unsigned_abs() as usize],
             (Self::Inputs, _) => vec![node.inputs.len()],
             (Self::RepeatedInputs, _) => vec![node.inputs.iter().duplicates().count()],
@@ -144,6 +151,7 @@ impl Quantity {
             Self::Inputs => "the number of inputs",
             Self::BroadcastInputs => "the number of inputs that are broadcast",
             Self::RepeatedInputs => "the number of repeated inputs",
+            Self::SlopeAxes => "the number of axes but the last along which the slope varies",
             Self::ReversedAxes => "the number of axes read backward",
             Self::SymmetricAxes => "the number of axes padded symmetrically",
         }

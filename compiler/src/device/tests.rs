@@ -93,6 +93,10 @@ fn rewrites_put_these_wholly_on_the_gpu() {
         "return y = gather(x, int32[]{3}, axis=1)",
         "return y = slice(x, spans=[all, [1, 5, 2]])",
         "return y = select(less(x, 0), x, slice(x, spans=[[0, 1], all]))",
+        "return y = select(less(slice(x, spans=[[0, 1], all]), 0), x, 2)",
+        "return y = prelu(x, float32[6,1]{noise, 1})",
+        "return y = matmul(float32[5,6]{noise, 1}, x)",
+        "return y = matmul(float32[2,12,5]{noise, 1}, x, transpose_a=true, transpose_b=true)",
     ] {
         assert_rewritten("android-gpu", "x: float32[6,12], i: int32[2,3]", body);
     }

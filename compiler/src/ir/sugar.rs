@@ -70,6 +70,13 @@ impl Builder {
         self.op(Op::Select, &[condition, if_true, if_false])
     }
 
+    /// `x` above zero, and `slope · x` below.
+    pub fn rectifier(&mut self, x: Value, slope: impl Operand) -> Result<Value> {
+        let (above, below) = (self.max(x, 0.0)?, self.min(x, 0.0)?);
+        let sloped = self.mul(below, slope)?;
+        self.add(above, sloped)
+    }
+
     pub fn cast(&mut self, x: Value, dtype: DType) -> Result<Value> {
         if self.dtype(x) == dtype { Ok(x) } else { self.op(Op::Cast(dtype), &[x]) }
     }

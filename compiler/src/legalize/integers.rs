@@ -29,11 +29,7 @@ pub(super) fn legalize(b: &mut Builder, node: &Node, target: Target) -> Rewrite 
             b.max(x, negated)?
         }
         Op::Unary(Unary::Sign) if is_long || !target.has(Builtin::Sign, 2) => sign(b, x)?,
-        Op::Binary(Binary::PRelu, _) => {
-            let (above, below) = (b.max(x, 0.0)?, b.min(x, 0.0)?);
-            let sloped = b.mul(below, y)?;
-            b.add(above, sloped)?
-        }
+        Op::Binary(Binary::PRelu, _) => b.rectifier(x, y)?,
         Op::MatMul { transpose_a, transpose_b } => matmul(b, x, y, transpose_a, transpose_b)?,
         Op::FullyConnected { activation } => {
             let rows = b.unsqueeze(x, b.rank(x) - 1)?;

@@ -2,7 +2,7 @@
 //! The scale is left to be folded into the layer that makes `q`.
 
 use super::matching::{Matching, broadcasts_into, require, sole_producer};
-use crate::ir::{Binary, Builder, Compare, Graph, Node, Op, Rewrite, Value, replace};
+use crate::ir::{Binary, Builder, Compare, DType, Graph, Node, Op, Reduce, Rewrite, Value, replace};
 
 /// A score added to this vanishes in rounding, so adding it is the same as selecting it.
 const ABSORBS_ANY_SCORE: f64 = -1e30;
@@ -11,7 +11,7 @@ pub(super) fn simplify(b: &mut Builder, node: &Node) -> Rewrite {
     require!(!b.is_quantized(node));
     match (&node.op, &node.inputs[..]) {
         (&Op::Softmax { axis }, &[logits]) => mask_by_adding(b, logits, axis),
-        (Op::Select, &[is_nan, _, weights]) => drop_nan_guard(b, node, is_nan, weights),
+        (Op::Select, &[is_nan, fill, weights]) => drop_nan_guard(b, node, is_nan, fill, weights),
         (Op::Binary(Binary::Mul | Binary::Div, _), &[scores, scale]) => scale_the_queries(b, node, scores, scale),
         _ => Ok(None),
     }
@@ -45,16 +45,36 @@ fn mask_by_adding(b: &mut Builder, logits: Value, axis: usize) -> Rewrite {
 }
 
 /// PyTorch replaces the NaNs that a wholly masked row would give. They can't arise if each row has a finite logit.
-fn drop_nan_guard(b: &mut Builder, node: &Node, is_nan: Value, weights: Value) -> Rewrite {
+fn drop_nan_guard(b: &mut Builder, node: &Node, is_nan: Value, fill: Value, weights: Value) -> Rewrite {
     require!(let Some(test @ Node { op: Op::Compare(Compare::NotEqual), .. }) = b.producer(is_nan));
-    require!(let Some(Node { op: Op::Softmax { axis }, inputs, .. }) = b.producer(weights));
+    require!(let Some(Node { op: Op::Softmax { axis }, inputs, .. }) = b.producer(weights).cloned());
     require!(
         test.inputs[..] == [weights, weights] && b.ty(weights) == b.ty(node.outputs[0]) && axis + 1 == b.rank(weights)
     );
-    let masked =
-        b.as_either(Binary::Add, inputs[0]).any(|[scores, mask]| is_scores(b, scores) && leaves_each_row(b, mask));
-    require!(masked || is_scores(b, inputs[0]));
-    replace(weights)
+    let masked = b.as_either(Binary::Add, inputs[0]).find(|&[scores, _]| is_scores(b, scores));
+    match masked {
+        Some([_, mask]) if leaves_each_row(b, mask) => replace(weights),
+        Some([scores, mask]) if b.as_splat(fill) == Some(0.0) => zero_empty_rows(b, scores, mask, axis),
+        None if is_scores(b, inputs[0]) => replace(weights),
+        _ => Ok(None),
+    }
+}
+
+/// For a mask of zeros and minus infinities. Nothing is left that is not finite, which a GPU couldn't test for.
+fn zero_empty_rows(b: &mut Builder, scores: Value, mask: Value, axis: usize) -> Rewrite {
+    require!(let Some(Node { op: Op::Select, inputs, .. }) = b.plain_producer(mask).cloned());
+    let sides = [b.as_splat(inputs[1]), b.as_splat(inputs[2])];
+    require!(b.rank(mask) > 0 && sides.contains(&Some(0.0)) && sides.contains(&Some(f64::NEG_INFINITY)));
+    let mut select = |open: f64, blocked: f64| {
+        let [a, c] = sides.map(|side| b.scalar(DType::F32, if side == Some(0.0) { open } else { blocked }));
+        b.select(inputs[0], a, c)
+    };
+    let (finite, is_open) = (select(0.0, ABSORBS_ANY_SCORE)?, select(1.0, 0.0)?);
+    require!(b.shape(finite) == b.shape(mask));
+    let has_any = b.reduce(Reduce::Max, is_open, &[b.rank(mask) - 1], true)?;
+    let logits = b.add(scores, finite)?;
+    let weights = b.op(Op::Softmax { axis }, &[logits])?;
+    replace(b.mul(weights, has_any)?)
 }
 
 /// A product of queries and keys, perhaps scaled, and so finite.

@@ -44,8 +44,27 @@ pub(super) fn simplify(b: &mut Builder, node: &Node) -> Rewrite {
             let taken = slice(b, x, along(b.rank(x), axis, span))?;
             reshape(b, taken, &shape)?
         }
+        (Op::GatherNd, &[points]) if b.shape(x).is_fixed() => return gather_known_points(b, x, points, &shape),
         _ => return Ok(None),
     })
+}
+
+/// Constant points are rows of the flattened tensor. PyTorch spells even a whole attention mask this way.
+fn gather_known_points(b: &mut Builder, x: Value, points: Value, shape: &Shape) -> Rewrite {
+    require!(let Some(coordinates) = b.constant_ints(points).filter(|all| !all.is_empty()));
+    let dims = b.shape(x).nominal();
+    let (addressed, rest) = dims.split_at(b.shape(points).last().map_or(1, |depth| depth.nominal()));
+    let row = |point: &[i64]| {
+        let mut axes = point.iter().zip(addressed);
+        axes.try_fold(0, |row, (&at, &size)| Some(row * size + usize::try_from(at).ok().filter(|&at| at < size)?))
+    };
+    require!(let Some(rows) = coordinates.chunks(addressed.len()).map(row).collect::<Option<Vec<_>>>());
+    let (table, rows) = (b.reshape_fixed(x, &[addressed.iter().product(), rest.iter().product()])?, b.indices(rows));
+    let taken = match even_steps(b, rows, b.shape(table)[0]) {
+        Some(span) => slice(b, table, along(2, 0, span))?,
+        None => b.gather(table, rows, 0)?,
+    };
+    replace(reshape(b, taken, shape)?)
 }
 
 fn changes_nothing(b: &Builder, node: &Node) -> bool {
@@ -58,6 +77,7 @@ fn changes_nothing(b: &Builder, node: &Node) -> bool {
             Op::Pad { amounts, .. } => amounts.iter().all(|&amount| amount == [0, 0]),
             Op::Tile(repeats) => repeats.iter().all(|&times| times == 1),
             Op::Concat { .. } => node.inputs.len() == 1,
+            Op::DepthToSpace { block: 1 } | Op::SpaceToDepth { block: 1 } => true,
             Op::Reverse { axis } => x.shape[*axis] == Dim::ONE,
             Op::Split { .. } | Op::Resize { .. } => true,
             Op::Pool { size: [1, 1], window, activation: Activation::None, .. } => *window == Default::default(),

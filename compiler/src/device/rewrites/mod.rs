@@ -1,5 +1,6 @@
 //! Other ways to compute an op, for processors that lack it. Each keeps the results, but for float rounding.
 
+mod faults;
 mod rank;
 
 use std::f64::consts::FRAC_2_PI;
@@ -15,6 +16,9 @@ use crate::{
 
 /// No rewrite turns one op into more parts than this.
 const MAX_PARTS: usize = 64;
+
+/// Nor does one add a constant larger than this.
+const MAX_EVALUATED_BYTES: usize = 16 << 20;
 
 /// TFLite Micro concatenates at most this many tensors at once.
 const MAX_CONCATENATED: usize = 10;
@@ -57,13 +61,20 @@ impl Rewrite {
                 reshaped_like(b, rows, y)
             }
             (Self::GatherToSlices, &Op::Gather { axis, batch_dims: 0 }) => gather_to_slices(b, node, axis),
-            (Self::BroadcastToTile, Op::Broadcast(shape)) => {
-                let x = b.with_rank(x, shape.rank())?;
-                let repeats =
-                    shape.nominal().iter().zip(b.shape(x).nominal()).map(|(to, from)| to / from.max(1)).collect();
-                replace(b.op(Op::Tile(repeats), &[x])?)
+            (Self::BroadcastToTile, Op::Broadcast(shape)) => replace(tile(b, x, &shape.nominal())?),
+            (Self::ExpandPrelu, Op::Binary(Binary::PRelu, _)) if is_float => replace(b.rectifier(x, node.inputs[1])?),
+            (Self::SwapMatmulOperands, &Op::MatMul { transpose_a, transpose_b })
+                if is_float && b.as_constant(x).is_some() =>
+            {
+                let op = Op::MatMul { transpose_a: false, transpose_b: false };
+                let first = if transpose_b { node.inputs[1] } else { swap_matrix_axes(b, node.inputs[1])? };
+                let second = if transpose_a { x } else { swap_matrix_axes(b, x)? };
+                let second = evaluated(b, second);
+                let product = b.op(op, &[first, second])?;
+                replace(swap_matrix_axes(b, product)?)
             }
-            (Self::BroadcastOperands, Op::Select) => select_of_one_shape(b, node),
+            (Self::BroadcastOperands, Op::Select) => broadcast_operands(b, node, 0),
+            (Self::BroadcastOperands, Op::MatMul { .. }) => broadcast_operands(b, node, 2),
             (Self::TileToConcat, Op::Tile(repeats)) if repeats.iter().all(|count| (1..=MAX_PARTS).contains(count)) => {
                 let mut axes = repeats.iter().enumerate();
                 replace(axes.try_fold(x, |tiled, (axis, &count)| concat(b, &vec![tiled; count], axis))?)
@@ -107,6 +118,12 @@ fn reshaped_like(b: &mut Builder, x: Value, like: Value) -> ir::Rewrite {
     replace(b.reshape(x, &shape)?)
 }
 
+/// Gives results the shapes of the node's own.
+fn restored(b: &mut Builder, node: &Node, results: &[Value]) -> ir::Rewrite {
+    let restore = |(&result, &original): (&Value, &Value)| b.reshape(result, &b.shape(original).clone());
+    results.iter().zip(&node.outputs).map(restore).collect::<Result<_>>().map(Some)
+}
+
 /// Adds a variant of a node, whose results keep their element type.
 fn variant(b: &mut Builder, node: &Node, op: Op, inputs: &[Value]) -> Result<Values> {
     let element = b.ty(node.outputs[0]).element.clone();
@@ -114,6 +131,28 @@ fn variant(b: &mut Builder, node: &Node, op: Op, inputs: &[Value]) -> Result<Val
         return Ok([b.op_as(op, inputs, element)?].into_iter().collect());
     }
     b.op_many(op, inputs)
+}
+
+/// The builder leaves a large result of constants to the passes, which have run by now.
+fn evaluated(b: &mut Builder, x: Value) -> Value {
+    let (node, ty) = (b.producer(x).cloned(), b.ty(x).clone());
+    node.and_then(|node| b.fold(&node.op, &node.inputs, &[ty], MAX_EVALUATED_BYTES)).map_or(x, |results| results[0])
+}
+
+fn swap_matrix_axes(b: &mut Builder, x: Value) -> Result<Value> {
+    b.move_axis(x, b.rank(x) - 1, b.rank(x) - 2)
+}
+
+/// Delegates tile only numbers.
+fn tile(b: &mut Builder, x: Value, dims: &[usize]) -> Result<Value> {
+    if b.dtype(x) == DType::Bool {
+        let numbers = b.cast(x, DType::F32)?;
+        let tiled = tile(b, numbers, dims)?;
+        return b.cast(tiled, DType::Bool);
+    }
+    let x = b.with_rank(x, dims.len())?;
+    let repeats = dims.iter().zip(b.shape(x).nominal()).map(|(to, from)| to / from.max(1)).collect();
+    b.op(Op::Tile(repeats), &[x])
 }
 
 fn concat(b: &mut Builder, parts: &[Value], axis: usize) -> Result<Value> {
@@ -171,8 +210,10 @@ fn power(b: &mut Builder, x: Value, exponent: Value) -> ir::Rewrite {
     match b.as_splat(exponent) {
         Some(0.5) => replace(b.unary(Unary::Sqrt, x)?),
         Some(-0.5) => replace(b.unary(Unary::Rsqrt, x)?),
-        Some(whole @ 2.0..=8.0) if whole.fract() == 0.0 => {
-            replace((1..whole as usize).try_fold(x, |product, _| b.mul(product, x))?)
+        Some(whole) if whole.fract() == 0.0 && (1.0..=MAX_PARTS as f64).contains(&whole.abs()) => {
+            let product = (1..whole.abs() as usize).try_fold(x, |product, _| b.mul(product, x))?;
+            let one = b.scalar(DType::F32, 1.0);
+            replace(if whole < 0.0 { b.div(one, product)? } else { product })
         }
         _ => Ok(None),
     }
@@ -194,12 +235,16 @@ fn gather_to_slices(b: &mut Builder, node: &Node, axis: usize) -> ir::Rewrite {
     reshaped_like(b, joined, node.outputs[0])
 }
 
-fn select_of_one_shape(b: &mut Builder, node: &Node) -> ir::Rewrite {
-    let shape = b.shape(node.outputs[0]).clone();
+/// Gives each operand the result's shape, but for its last `own` axes. A constant number stays one.
+fn broadcast_operands(b: &mut Builder, node: &Node, own: usize) -> ir::Rewrite {
+    let result = b.shape(node.outputs[0]).clone();
     let operand = |&x: &Value| match b.as_constant(x) {
-        Some(tensor) if tensor.len() == 1 => b.reshape(x, &[]),
-        _ => b.broadcast(x, &shape),
+        Some(tensor) if tensor.len() == 1 && own == 0 => b.reshape(x, &[]),
+        _ => {
+            let shape = [&result[..result.rank() - own], &b.shape(x)[b.rank(x) - own..]].concat();
+            b.broadcast(x, &shape).map(|wide| evaluated(b, wide))
+        }
     };
     let operands = node.inputs.iter().map(operand).collect::<Result<Values>>()?;
-    if operands == node.inputs { Ok(None) } else { variant(b, node, Op::Select, &operands).map(Some) }
+    if operands == node.inputs { Ok(None) } else { variant(b, node, node.op.clone(), &operands).map(Some) }
 }

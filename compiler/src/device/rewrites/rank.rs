@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::{reshaped_like, variant};
+use super::{reshaped_like, restored, variant};
 use crate::{
     Result,
     ir::{Builder, Dims, Granularity, Node, Op, Rewrite, Span, Value, Values},
@@ -11,10 +11,16 @@ use crate::{
 pub(in crate::device) const FITTED_RANK: usize = 4;
 
 pub(super) fn fit(b: &mut Builder, node: &Node) -> Rewrite {
+    let ranks = || node.inputs.iter().chain(&node.outputs).map(|&value| b.rank(value));
+    let has_scalar = node.inputs.iter().any(|&x| b.rank(x) == 0 && b.as_constant(x).is_none());
+    if ranks().max() == Some(FITTED_RANK) && !has_scalar { Ok(None) } else { restate(b, node) }
+}
+
+pub(super) fn restate(b: &mut Builder, node: &Node) -> Rewrite {
     let tensors = || node.inputs.iter().chain(&node.outputs).map(|&value| b.ty(value));
     let is_per_axis = tensors().any(|ty| ty.quant().is_some_and(|quant| quant.granularity != Granularity::Tensor));
     let rank = tensors().map(|ty| ty.rank()).max().unwrap_or(0);
-    if rank == FITTED_RANK || is_per_axis || tensors().any(|ty| ty.nominal_bytes() == 0) {
+    if is_per_axis || tensors().any(|ty| ty.nominal_bytes() == 0) {
         return Ok(None);
     }
     let (x, dims) = (node.inputs[0], b.shape(node.inputs[0]).nominal());
@@ -51,11 +57,17 @@ pub(super) fn fit(b: &mut Builder, node: &Node) -> Rewrite {
 }
 
 /// Views `x`, whose elements are laid out as `dims`, by what is before, along and after an axis.
-fn around(b: &mut Builder, x: Value, dims: &[usize], axis: usize, view: fn([usize; 3]) -> [usize; 4]) -> Result<Value> {
+pub(super) fn around(
+    b: &mut Builder,
+    x: Value,
+    dims: &[usize],
+    axis: usize,
+    view: fn([usize; 3]) -> [usize; 4],
+) -> Result<Value> {
     b.reshape_fixed(x, &view([dims[..axis].iter().product(), dims[axis], dims[axis + 1..].iter().product()]))
 }
 
-fn centred([before, size, after]: [usize; 3]) -> [usize; 4] {
+pub(super) fn centred([before, size, after]: [usize; 3]) -> [usize; 4] {
     [1, before, size, after]
 }
 
@@ -97,8 +109,7 @@ fn along_one_axis(b: &mut Builder, node: &Node) -> Rewrite {
         *operand = around(b, *operand, &dims, old, view)?;
     }
     let results = variant(b, node, op, &operands)?;
-    let restore = |(&result, &original): (&Value, &Value)| b.reshape(result, &b.shape(original).clone());
-    results.iter().zip(&node.outputs).map(restore).collect::<Result<_>>().map(Some)
+    restored(b, node, &results)
 }
 
 /// Merges neighbouring axes along which the same operands are broadcast. Gives each operand's sizes, `rank` of them.
@@ -123,8 +134,14 @@ fn merged(operands: &[&[usize]], rank: usize) -> Option<Vec<Dims>> {
 fn elementwise(b: &mut Builder, node: &Node) -> Result<Option<Value>> {
     let dims = node.inputs.iter().map(|&input| b.shape(input).nominal()).collect_vec();
     let Some(views) = merged(&dims.iter().map(|dims| &dims[..]).collect_vec(), FITTED_RANK) else { return Ok(None) };
-    let view = |(&x, dims): (&Value, Dims)| if b.rank(x) == 0 { Ok(x) } else { b.reshape_fixed(x, &dims) };
-    let operands = node.inputs.iter().zip(views).map(view).collect::<Result<Values>>()?;
+    let view = |(&x, dims): (&Value, Dims)| {
+        if b.rank(x) == 0 && b.as_constant(x).is_some() { Ok(x) } else { b.reshape_fixed(x, &dims) }
+    };
+    let mut operands = node.inputs.iter().zip(views).map(view).collect::<Result<Values>>()?;
+    // `x != x` tests for NaN. A GPU assumes that there is none, so it must still see the repeat and decline.
+    if matches!(node.inputs[..], [left, right] if left == right) {
+        operands[1] = operands[0];
+    }
     Ok(Some(variant(b, node, node.op.clone(), &operands)?[0]))
 }
 

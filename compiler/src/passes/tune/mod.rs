@@ -5,7 +5,9 @@ mod channels;
 mod copies;
 mod winograd;
 
+use bytes::Bytes;
 use itertools::Itertools;
+use memmap2::MmapMut;
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
@@ -133,10 +135,11 @@ impl Tuner<'_> {
 
     /// Of a graph as it would be written.
     fn cost(&self, graph: Graph) -> Result<Cost> {
-        // Zeros take no time to work out, and no memory until they are read.
+        // Fresh pages stand in for the weights: they take no time or memory, where the allocator's zeros would.
         let graph = with_weights(graph, |b, node| {
-            let dims = b.shape(node.outputs[0]).nominal();
-            Some(smallvec![b.constant(Tensor::new(&dims, vec![0f32; dims.iter().product()]))])
+            let (dtype, dims) = (b.dtype(node.outputs[0]), b.shape(node.outputs[0]).nominal());
+            let pages = MmapMut::map_anon(dims.iter().product::<usize>() * dtype.size()).ok()?;
+            Some(smallvec![b.constant(Tensor::from_bytes(dtype, &dims, Bytes::from_owner(pages)).ok()?)])
         })?;
         let (inputs, outputs) = (vec![String::new(); graph.inputs().len()], vec![String::new()]);
         let signature = Signature { name: String::new(), inputs, outputs, graph };
