@@ -37,7 +37,10 @@ impl Fault {
                 if let Some(pad @ Node { op: Op::Pad { mode: PadMode::Constant, .. }, .. }) = graph.producer(x) =>
             {
                 matches!(op, Op::Pool { .. })
-                    || matches!(op, Op::Conv { .. } | Op::DepthwiseConv { .. }) && pad.inputs.len() > 1
+                    || matches!(
+                        op,
+                        Op::Conv { .. } | Op::DepthwiseConv { .. } | Op::FullyConnected { .. } | Op::MatMul { .. }
+                    ) && pad.inputs.len() > 1
             }
             (Self::RepeatedFactor, Op::MatMul { .. }) => node.inputs[1] == x,
             (Self::SteepLeakyRelu, Op::LeakyRelu { alpha }) => !(0.0..=1.0).contains(alpha),
@@ -102,7 +105,7 @@ impl Fault {
             Self::IntegerVector => "a constant operand that is a vector of integers",
             Self::IntegerPad => "a pad of integers",
             Self::PadOutsideImage => "a pad of anything but an image's sides and channels",
-            Self::PadBeforeWindow => "a pool of a pad, or a convolution of one that isn't zeros",
+            Self::PadBeforeWindow => "a pool of a pad, or a layer on one that isn't zeros",
             Self::RepeatedFactor => "a matrix times itself",
             Self::SteepLeakyRelu => "a leaky ReLU with a slope outside 0 to 1",
             Self::NegativeBase => "a power of a negative number",
