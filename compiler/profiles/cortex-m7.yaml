@@ -29,7 +29,8 @@ spec:
         - ops: [ADD, SUB, MUL, SQUARED_DIFFERENCE, SPLIT, SPLIT_V, DYNAMIC_UPDATE_SLICE]
           types: [float32, int8, int16, int32]
           limits: [{of: rank, max: 6}]
-        - {ops: [DIV, ARG_MAX, ARG_MIN, GATHER, GATHER_ND, EMBEDDING_LOOKUP, FILL], types: [float32, int8, int32]}
+        - {ops: [DIV, EMBEDDING_LOOKUP, FILL], types: [float32, int8, int32]}
+        - {ops: [ARG_MAX, ARG_MIN, GATHER, GATHER_ND], types: [float32, int8, int32], dataTypes: [float32, int8]}
         - {ops: [MAXIMUM, MINIMUM, PACK, UNPACK], types: [float32, int8, int16, int32, int64]}
         - ops: [EQUAL, NOT_EQUAL, LESS, LESS_EQUAL, GREATER, GREATER_EQUAL]
           types: [float32, int8, int32, int64, bool]
@@ -42,7 +43,7 @@ spec:
         - {ops: [BROADCAST_TO, REVERSE_V2], limits: [{of: rank, max: 5}]}
         - ops: [RESHAPE, SQUEEZE, EXPAND_DIMS, SHAPE, ZEROS_LIKE, BROADCAST_ARGS, LOGICAL_AND, LOGICAL_OR, LOGICAL_NOT,
                 REDUCE_ALL, IF, WHILE, READ_VARIABLE, ASSIGN_VARIABLE, CUSTOM]
-      rewrites: [expandClamp, expandGelu, expandPower, tileToConcat, splitConcat, fitRank]
+      rewrites: [expandClamp, expandGelu, expandPower, expandSelect, tileToConcat, splitConcat, fitRank]
       # An op takes overhead + max(compute, memory). All times are in nanoseconds.
       rates:
         - {ops: [CONV_2D, FULLY_CONNECTED], types: [int8, int16], overhead: 4000, perOperation: 3.1, perOutput: 40}

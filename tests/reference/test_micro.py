@@ -114,3 +114,17 @@ def test_the_ops_left_to_the_cpu_are_those_that_vela_leaves(kiln, tmp_path, has_
     ours = [op["op"] for op in artifact.report["ops"] if op["processor"] == "cpu"]
     assert ours == [op for op in left if op != "ethos-u"]
     assert bool(ours) == has_cpu_ops
+
+
+def test_a_wide_layer_on_tiny_tensors_fits_and_functions_that_micro_lacks_become_tables(kiln, rng, tmp_path):
+    source = networks.save(
+        tmp_path, "g (float[1,4] x) => (float[1,600] y) { p = MatMul(x, w)  y = Exp(p) }", {"w": (4, 600)}
+    )
+    np.savez(samples := tmp_path / "samples.npz", x=rng.uniform(-1, 1, (16, 1, 4)).astype(np.float32))
+    artifact = kiln.compile(source, "--device", "cortex-m7", "--quantization", "int8", "--calibration", samples)
+    x = rng.integers(-100, 100, (1, 4), np.int8)
+    np.save(data := tmp_path / "data.npy", x)
+    # The reported size is for 32-bit pointers, and this host's take a little more.
+    script = MICRO.replace("1 << 20", str(artifact.report["cost"]["peakMemoryBytes"] + 512))
+    subprocess.run([sys.executable, "-c", script, artifact.path, data], check=True)
+    np.testing.assert_allclose(np.load(data), artifact.run({"x": x})["y"], atol=8)

@@ -269,6 +269,7 @@ spec:
                         - broadcastToTile
                         - broadcastOperands
                         - expandPrelu
+                        - expandSelect
                         - swapMatmulOperands
                         - tileToConcat
                         - splitConcat
@@ -296,6 +297,11 @@ spec:
                               format: uint32
                               minimum: 0.0
                               type: integer
+                            type: array
+                          dataTypes:
+                            description: 'Types that its first input may have, where indices need a type in `types` that data can''t have. Default: any.'
+                            items:
+                              type: string
                             type: array
                           limits:
                             description: Bounds on shapes and attributes.

@@ -58,8 +58,15 @@ pub(crate) fn arena_bytes(module: &Module, profile: &Profile, run: &Run) -> Resu
     // The planner works in the head before any tensor is there, which decides the size for a model of tiny tensors.
     let buffers = graphs.iter().map(|graph| graph.value_count() - constants(graph)).sum::<usize>() as u64;
     let planning = 24 * tensors + 40 * buffers + 256;
+    // Likewise each kernel, with copies of its tensors' zero points.
+    let preparing = run.steps.iter().map(|step| borrowed_to_prepare(step.graph, step.node())).max().unwrap_or(0);
     let saved_by_small_pointers = (PER_TENSOR * tensors + PER_OPERATOR * operators) / 2;
-    Ok(aligned(tail + head.max(planning.saturating_sub(saved_by_small_pointers))))
+    Ok(aligned(tail + head.max(planning.max(preparing).saturating_sub(saved_by_small_pointers))))
+}
+
+fn borrowed_to_prepare(graph: &Graph, node: &Node) -> u64 {
+    let zero_points = |&value: &Value| graph.ty(value).quant().map_or(0, |quant| 32 + 4 * quant.scales.len() as u64);
+    node.inputs.iter().chain(&node.outputs).map(|value| 64 + zero_points(value)).sum()
 }
 
 fn constants(graph: &Graph) -> usize {

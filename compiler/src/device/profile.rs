@@ -127,6 +127,9 @@ pub struct Rule {
     /// An op on floats with integer weights also needs `hybrid` in this list.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub types: Vec<String>,
+    /// Types that its first input may have, where indices need a type in `types` that data can't have. Default: any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub data_types: Vec<String>,
     /// Positions of inputs that must be constants.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub constant_inputs: Vec<u32>,
@@ -199,6 +202,7 @@ pub enum Rewrite {
     BroadcastToTile,
     BroadcastOperands,
     ExpandPrelu,
+    ExpandSelect,
     SwapMatmulOperands,
     TileToConcat,
     SplitConcat,
@@ -393,7 +397,7 @@ impl Processor {
             InvalidSpec,
             "the last rate must match every op: give it no ops, types or kernel"
         );
-        let rules = self.takes.iter().map(|rule| (&rule.ops, &rule.types));
+        let rules = self.takes.iter().flat_map(|rule| [(&rule.ops, &rule.types), (&rule.ops, &rule.data_types)]);
         for (ops, types) in rules.chain(self.rates.iter().map(|rate| (&rate.ops, &rate.types))) {
             if let Some(op) = ops.iter().find(|op| Builtin::from_name(op).is_none()) {
                 refuse!(InvalidSpec, "{op:?} is not a TFLite operator: write it like CONV_2D");

@@ -44,6 +44,12 @@ impl Rule {
         {
             return Some(format!("on {}, not {found}", self.types.join(" or ")));
         }
+        if !self.data_types.is_empty()
+            && let Some(found) = node.inputs.first().map(|&data| graph.dtype(data).name())
+            && self.data_types.iter().all(|allowed| allowed != found)
+        {
+            return Some(format!("on data of {}, not {found}", self.data_types.join(" or ")));
+        }
         let violating = |positions: &[u32], constant: bool| {
             let input = |position: u32| node.inputs.get(position as usize);
             positions.iter().copied().find(|&at| input(at).is_some_and(|&x| is_constant(graph, x) != constant))

@@ -129,10 +129,19 @@ fn a_transposed_convolution_gives_up_its_activation_for_the_gpu() {
 }
 
 #[test]
+fn tflite_micro_takes_int32_as_indices_but_not_as_a_table() {
+    let lookup =
+        |table: &str| report(module("i: int32[3]", &format!("return y = gather({table}, i)")), &device("cortex-m7"));
+    assert_eq!(places(&lookup("float32[2]{1, 2}").unwrap()), "GATHER@cpu");
+    assert!(lookup("int32[2]{1, 2}").unwrap_err().message.contains("only on data of float32 or int8, not int32"));
+}
+
+#[test]
 fn ops_that_tflite_micro_lacks_are_expanded() {
     for op in ["gelu(x)", "gelu_tanh(x)", "clamp(x, min=-1, max=1)", "pow(x, 3)", "tile(x, repeats=[23, 2])"] {
         assert_rewritten("cortex-m7", "x: float32[4,100]", &format!("return y = {op}"));
     }
+    assert_rewritten("cortex-m7", "i: int32[4,100]", "return y = select(less(i, 1), i + 5, i)");
 }
 
 #[test]

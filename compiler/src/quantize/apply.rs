@@ -169,13 +169,19 @@ impl Applier<'_> {
             op if op.only_moves_data() => self.b.op(op.clone(), &inputs)?,
             op => {
                 let result = self.b.op_as(op.clone(), &inputs, element.clone())?;
-                match self.b.producer(result).is_none_or(|node| has_kernel(&self.b, node, self.job.runtime)) {
+                match self.b.producer(result).is_none_or(|node| self.runs(node)) {
                     true => result,
                     false => self.look_up(id, &inputs, element)?.unwrap_or(result),
                 }
             }
         };
         Ok([result][..].into())
+    }
+
+    /// A device may lack a function's integer kernel where the stock runtime has it.
+    fn runs(&self, node: &Node) -> bool {
+        let is_taken = || self.job.device.profile.processors.iter().any(|processor| processor.takes(&self.b, node));
+        has_kernel(&self.b, node, self.job.runtime) && (!matches!(node.op, Op::Unary(_)) || is_taken())
     }
 
     fn layer(

@@ -14,6 +14,7 @@ impl Fault {
         let (Some(&x), Some(&y)) = (node.inputs.first(), node.outputs.first()) else { return false };
         let batch = |value: Value| graph.shape(value).first().map_or(1, |size| size.nominal());
         let is_whole = |value: Value| !graph.dtype(value).is_float() && graph.ty(value).quant().is_none();
+        let pad = graph.producer(x).filter(|before| matches!(before.op, Op::Pad { mode: PadMode::Constant, .. }));
         match (self, &node.op) {
             (Self::BatchedConstant, op) if op.is_elementwise() && batch(y) > 1 => {
                 let spans_batch = |&input: &Value| graph.rank(input) == graph.rank(y) && batch(input) > 1;
@@ -26,22 +27,18 @@ impl Fault {
             (Self::ArgMaxOfChannels, &Op::ArgReduce { axis, .. }) => {
                 axis + 1 == graph.rank(x) && !graph.shape(x)[axis].nominal().is_multiple_of(4)
             }
-            (Self::IntegerVector, Op::Binary(..) | Op::Compare(_)) if is_whole(x) => node
-                .inputs
-                .iter()
-                .any(|&input| graph.as_constant(input).is_some_and(|it| it.rank() == 1 && it.len() > 1)),
+            (Self::IntegerVector, Op::Binary(..) | Op::Compare(_)) if is_whole(x) => {
+                let mut constants = node.inputs.iter().filter_map(|&input| graph.as_constant(input));
+                constants.any(|constant| constant.rank() == 1 && constant.len() > 1)
+            }
             (Self::IntegerPad, Op::Pad { mode: PadMode::Constant, .. }) => is_whole(x),
             (Self::PadOutsideImage, Op::Pad { amounts, .. }) => amounts.len() != 4 || amounts[0] != [0, 0],
             // The delegate takes such a pad for the window's own, whatever it fills with.
-            (Self::PadBeforeWindow, op)
-                if let Some(pad @ Node { op: Op::Pad { mode: PadMode::Constant, .. }, .. }) = graph.producer(x) =>
-            {
-                matches!(op, Op::Pool { .. })
-                    || matches!(
-                        op,
-                        Op::Conv { .. } | Op::DepthwiseConv { .. } | Op::FullyConnected { .. } | Op::MatMul { .. }
-                    ) && pad.inputs.len() > 1
-            }
+            (Self::PadBeforeWindow, Op::Pool { .. }) => pad.is_some(),
+            (
+                Self::PadBeforeWindow,
+                Op::Conv { .. } | Op::DepthwiseConv { .. } | Op::FullyConnected { .. } | Op::MatMul { .. },
+            ) => pad.is_some_and(|pad| pad.inputs.len() > 1),
             (Self::RepeatedFactor, Op::MatMul { .. }) => node.inputs[1] == x,
             (Self::SteepLeakyRelu, Op::LeakyRelu { alpha }) => !(0.0..=1.0).contains(alpha),
             (Self::NegativeBase, Op::Binary(Binary::Pow, _)) => {

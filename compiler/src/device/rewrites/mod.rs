@@ -62,6 +62,12 @@ impl Rewrite {
             }
             (Self::GatherToSlices, &Op::Gather { axis, batch_dims: 0 }) => gather_to_slices(b, node, axis),
             (Self::BroadcastToTile, Op::Broadcast(shape)) => replace(tile(b, x, &shape.nominal())?),
+            (Self::ExpandSelect, Op::Select) if b.dtype(y) == DType::I32 && !b.is_quantized(node) => {
+                let (chosen, one) = (b.cast(x, DType::I32)?, b.scalar(DType::I32, 1.0));
+                let other = b.sub(one, chosen)?;
+                let parts = [b.mul(chosen, node.inputs[1])?, b.mul(other, node.inputs[2])?];
+                replace(b.add(parts[0], parts[1])?)
+            }
             (Self::ExpandPrelu, Op::Binary(Binary::PRelu, _)) if is_float => replace(b.rectifier(x, node.inputs[1])?),
             (Self::SwapMatmulOperands, &Op::MatMul { transpose_a, transpose_b })
                 if is_float && b.as_constant(x).is_some() =>
