@@ -17,7 +17,7 @@ use tracing::warn;
 
 const LEASE_DURATION: Duration = Duration::from_secs(15);
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);
-const RETRY_PERIOD: Duration = Duration::from_secs(2);
+pub(super) const RETRY_PERIOD: Duration = Duration::from_secs(2);
 /// Where the holder can be asked for artifacts.
 const URL_ANNOTATION: &str = "modelkiln.dev/leader-url";
 

@@ -12,10 +12,15 @@ use axum::{
 };
 use futures::{FutureExt, TryStreamExt};
 use serde::Deserialize;
+use tokio::time::timeout;
 use tokio_util::io::{ReaderStream, StreamReader};
 use tracing::warn;
 
-use super::{Context, election::Role, metrics};
+use super::{
+    Context,
+    election::{RETRY_PERIOD, Role},
+    metrics,
+};
 use crate::{
     build::job::{Admission, Exchange},
     store::Digest,
@@ -87,10 +92,23 @@ async fn artifact(State(context): Shared, method: Method, Path(address): Path<Ad
     Ok(response)
 }
 
+/// A standby hears of a new leader a moment late, so a request that the old one can't answer goes to the next.
 async fn ask_leader(context: &Context, method: Method, digest: Digest) -> Reply {
-    let leader = match &*context.role.borrow() {
+    let mut roles = context.role.subscribe();
+    let role = roles.borrow_and_update().clone();
+    match forward(context, role, method.clone(), digest).await {
+        Err(StatusCode::SERVICE_UNAVAILABLE) if timeout(RETRY_PERIOD, roles.changed()).await.is_ok() => {
+            let role = roles.borrow().clone();
+            forward(context, role, method, digest).await
+        }
+        reply => reply,
+    }
+}
+
+async fn forward(context: &Context, role: Role, method: Method, digest: Digest) -> Reply {
+    let leader = match role {
         Role::Leader => return Err(StatusCode::NOT_FOUND),
-        Role::Standby { leader_url } => leader_url.clone().ok_or(StatusCode::SERVICE_UNAVAILABLE)?,
+        Role::Standby { leader_url } => leader_url.ok_or(StatusCode::SERVICE_UNAVAILABLE)?,
     };
     let request = context.peers.request(method, format!("{leader}/artifacts/sha256/{}", digest.hex()));
     let answer = request.header(FORWARDED, "1").send().await.map_err(unavailable)?;
