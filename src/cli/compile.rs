@@ -61,7 +61,7 @@ pub(super) fn run(options: &Options) -> Result<String> {
         Ok((report, references)) if options.json => Ok(json(&report, references)),
         Ok((report, references)) => Ok(summary(&report.devices, &references, &options.out)),
         Err(refusal) => {
-            let report = Report::refusal(&format!("{:?}", refusal.reason), &refusal.message);
+            let report = Report::refusal(format!("{:?}", refusal.reason), &refusal.message);
             // The folder may be the very thing that is wrong, and the refusal says so.
             let _ = report.write(&options.out);
             if options.json {
