@@ -20,7 +20,7 @@ pub struct Inspection {
     /// How often each TFLite operator would occur in an artifact for `cpu`.
     pub ops: BTreeMap<String, usize>,
     pub weight_bytes: u64,
-    /// Why it can't be compiled as it is: every op that stands in the way, or an input that needs a shape.
+    /// Why it can't be compiled as it is: every op that stands in the way, or every input that needs a shape.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub obstacle: Option<String>,
 }

@@ -22,11 +22,18 @@ pub(crate) enum DeclaredDim {
 pub(crate) struct Inputs<'a> {
     settings: &'a [Input],
     seen: RefCell<Vec<String>>,
+    unshaped: RefCell<Vec<Unshaped>>,
+}
+
+/// An input whose shape only the user can give.
+struct Unshaped {
+    cause: String,
+    flag: String,
 }
 
 impl<'a> Inputs<'a> {
     pub fn new(settings: &'a [Input]) -> Self {
-        Self { settings, seen: RefCell::default() }
+        Self { settings, seen: RefCell::default(), unshaped: RefCell::default() }
     }
 
     /// The user gave this name a shape or a value.
@@ -35,7 +42,7 @@ impl<'a> Inputs<'a> {
     }
 
     /// Adds an input to the graph and its name to `names`, or, if the user bound it, adds a constant instead.
-    /// `declared` is `None` where the source doesn't give the rank.
+    /// `declared` is `None` where the source doesn't give the rank. Call [`Self::check_shaped`] before using the value.
     pub fn declare(
         &self,
         b: &mut Builder,
@@ -51,14 +58,48 @@ impl<'a> Inputs<'a> {
         let asked = settings().find_map(|setting| setting.shape.as_deref());
         if let Some(value) = settings().find_map(|setting| setting.value.as_ref()) {
             ensure!(element.quant.is_none(), InvalidSpec, "input {name:?} is quantized, and can't be bound");
-            return bind(b, name, element.dtype, value, asked, declared);
+            let constant = b.constant(bound(name, element.dtype, value)?);
+            return match (b.shape(constant).rank(), asked, declared) {
+                (0, None, None) => Ok(constant),
+                (0, ..) => b.broadcast(constant, &self.shape(name, asked, declared)?),
+                _ => check_fits(name, b.shape(constant), declared).map(|()| constant),
+            };
         }
         names.push(name.to_owned());
-        b.input(Type::new(element, shape(name, asked, declared)?)).map_err(|e| e.within(format_args!("input {name:?}")))
+        let shape = self.shape(name, asked, declared)?;
+        b.input(Type::new(element, shape)).map_err(|e| e.within(format_args!("input {name:?}")))
     }
 
-    /// Refuses a setting for an input that the model doesn't have.
-    pub fn check_all_used(&self) -> Result<()> {
+    /// A shape that nobody gave is noted and has a stand-in, so that one refusal can name all such inputs.
+    fn shape(&self, name: &str, asked: Option<&[i64]>, declared: Option<&[DeclaredDim]>) -> Result<Shape> {
+        if let Some(asked) = asked {
+            return asked_shape(name, asked, declared);
+        }
+        self.unshaped.borrow_mut().extend(Unshaped::find(name, declared));
+        let dim = |dim: &DeclaredDim| match dim {
+            DeclaredDim::Fixed(size) => Dim::Fixed(*size),
+            DeclaredDim::Free(_) => Dim::ONE,
+        };
+        Ok(declared.unwrap_or_default().iter().map(dim).collect())
+    }
+
+    /// Refuses the inputs declared so far that still need a shape.
+    pub fn check_shaped(&self) -> Result<()> {
+        let unshaped = self.unshaped.borrow();
+        ensure!(
+            unshaped.is_empty(),
+            InvalidSpec,
+            "{}: set {} with {} or spec.inputs[].shape",
+            unshaped.iter().map(|input| &input.cause).format(", "),
+            if unshaped.len() == 1 { "it" } else { "them" },
+            unshaped.iter().map(|input| &input.flag).format(" ")
+        );
+        Ok(())
+    }
+
+    /// Once all are declared: refuses a missing shape, and a setting for an input that the model doesn't have.
+    pub fn check(&self) -> Result<()> {
+        self.check_shaped()?;
         let seen = self.seen.borrow();
         let Some(unused) = self.settings.iter().find(|setting| !seen.contains(&setting.name)) else { return Ok(()) };
         let known = seen.iter().unique().map(|name| format!("{name:?}")).join(", ");
@@ -66,50 +107,42 @@ impl<'a> Inputs<'a> {
     }
 }
 
-fn shape(name: &str, asked: Option<&[i64]>, declared: Option<&[DeclaredDim]>) -> Result<Shape> {
-    match (asked, declared) {
-        (Some(asked), _) => {
-            let dim = |(axis, &size): (usize, &i64)| match usize::try_from(size) {
-                Ok(size) => Ok(Dim::Fixed(size)),
-                Err(_) if (axis, size) == (0, -1) => Ok(Dim::Batch(1)),
-                Err(_) => Err(error!(InvalidSpec, "input {name:?}: only the first dimension can be left resizable")),
-            };
-            let shape: Shape = asked.iter().enumerate().map(dim).collect::<Result<_>>()?;
-            check_fits(name, &shape, declared).map(|()| shape)
-        }
-        (None, Some(declared)) => {
-            let dim = |(axis, dim): (usize, &DeclaredDim)| match dim {
-                DeclaredDim::Fixed(size) => Ok(Dim::Fixed(*size)),
-                // The batch, which may come again in a later place.
-                DeclaredDim::Free(label)
-                    if axis == 0 || !label.is_empty() && *dim == declared[0] && is_batch(label) =>
-                {
-                    Ok(Dim::ONE)
-                }
-                DeclaredDim::Free(label) => {
-                    let label = if label.is_empty() { String::new() } else { format!(" ({label:?})") };
-                    let example = declared.iter().enumerate().map(|(axis, dim)| match dim {
-                        DeclaredDim::Fixed(size) => size.to_string(),
-                        DeclaredDim::Free(_) => if axis == 0 { "1" } else { "SIZE" }.to_owned(),
-                    });
-                    refuse!(
-                        InvalidSpec,
-                        "input {name:?} has a free dimension {axis}{label}: set it with --input {name}={} or spec.inputs[].shape",
-                        example.format("x")
-                    )
-                }
-            };
-            declared.iter().enumerate().map(dim).collect()
-        }
-        (None, None) => refuse!(
-            InvalidSpec,
-            "input {name:?} has no shape: set it with --input {name}=1x224x224x3 (nothing after = is a scalar) or spec.inputs[].shape"
-        ),
+impl Unshaped {
+    fn find(name: &str, declared: Option<&[DeclaredDim]>) -> Option<Self> {
+        let Some(declared) = declared else {
+            return Some(Self {
+                cause: format!("input {name:?} has no shape"),
+                flag: format!("--input {name}=1x224x224x3 (nothing after = is a scalar)"),
+            });
+        };
+        // The batch may come again in a later place.
+        let is_batch = |axis: usize, label: &str| {
+            axis == 0 || declared[axis] == declared[0] && label.to_lowercase().contains("batch")
+        };
+        let (axis, label) = declared.iter().enumerate().find_map(|(axis, dim)| match dim {
+            DeclaredDim::Free(label) if !is_batch(axis, label) => Some((axis, label)),
+            _ => None,
+        })?;
+        let label = if label.is_empty() { String::new() } else { format!(" ({label:?})") };
+        let example = declared.iter().enumerate().map(|(axis, dim)| match dim {
+            DeclaredDim::Fixed(size) => size.to_string(),
+            DeclaredDim::Free(label) => if is_batch(axis, label) { "1" } else { "SIZE" }.to_owned(),
+        });
+        Some(Self {
+            cause: format!("input {name:?} has a free dimension {axis}{label}"),
+            flag: format!("--input {name}={}", example.format("x")),
+        })
     }
 }
 
-fn is_batch(label: &str) -> bool {
-    label.to_lowercase().contains("batch")
+fn asked_shape(name: &str, asked: &[i64], declared: Option<&[DeclaredDim]>) -> Result<Shape> {
+    let dim = |(axis, &size): (usize, &i64)| match usize::try_from(size) {
+        Ok(size) => Ok(Dim::Fixed(size)),
+        Err(_) if (axis, size) == (0, -1) => Ok(Dim::Batch(1)),
+        Err(_) => Err(error!(InvalidSpec, "input {name:?}: only the first dimension can be left resizable")),
+    };
+    let shape: Shape = asked.iter().enumerate().map(dim).collect::<Result<_>>()?;
+    check_fits(name, &shape, declared).map(|()| shape)
 }
 
 fn check_fits(name: &str, shape: &Shape, declared: Option<&[DeclaredDim]>) -> Result<()> {
@@ -131,15 +164,8 @@ fn check_fits(name: &str, shape: &Shape, declared: Option<&[DeclaredDim]>) -> Re
     Ok(())
 }
 
-/// One number fills the input's shape; nested lists give their own.
-fn bind(
-    b: &mut Builder,
-    name: &str,
-    dtype: DType,
-    value: &Json,
-    asked: Option<&[i64]>,
-    declared: Option<&[DeclaredDim]>,
-) -> Result<Value> {
+/// One number, which is to fill the input's shape, or nested lists, which give their own.
+fn bound(name: &str, dtype: DType, value: &Json) -> Result<Tensor> {
     let (mut dims, mut level) = (Dims::new(), vec![value]);
     while let Some(Json::Array(first)) = level.first() {
         dims.push(first.len());
@@ -151,14 +177,8 @@ fn bind(
             .flatten()
             .collect();
     }
-    let tensor = elements(dtype, &dims, &level)
-        .ok_or_else(|| error!(InvalidSpec, "input {name:?} is {dtype}, and can't be bound to {value}"))?;
-    let constant = b.constant(tensor);
-    match (&dims[..], asked, declared) {
-        ([], None, None) => Ok(constant),
-        ([], ..) => b.broadcast(constant, &shape(name, asked, declared)?),
-        _ => check_fits(name, &Shape::of(&dims), declared).map(|()| constant),
-    }
+    elements(dtype, &dims, &level)
+        .ok_or_else(|| error!(InvalidSpec, "input {name:?} is {dtype}, and can't be bound to {value}"))
 }
 
 /// `None` unless the type holds every value.
@@ -180,8 +200,9 @@ mod tests {
 
     fn declare(shape: Option<&[i64]>, value: Option<Json>, declared: &[DeclaredDim]) -> Result<String> {
         let settings = [Input { name: "x".into(), shape: shape.map(Vec::from), value }];
-        let mut b = Builder::new();
-        let x = Inputs::new(&settings).declare(&mut b, &mut Vec::new(), "x", DType::I32, Some(declared))?;
+        let (mut b, inputs) = (Builder::new(), Inputs::new(&settings));
+        let x = inputs.declare(&mut b, &mut Vec::new(), "x", DType::I32, Some(declared))?;
+        inputs.check()?;
         Ok(b.as_constant(x).map_or_else(|| b.ty(x).to_string(), |tensor| format!("{tensor:?}")))
     }
 
@@ -196,6 +217,17 @@ mod tests {
     fn any_other_free_dimension_names_the_flag() {
         let message = declare(None, None, &[Free(String::new()), Free("samples".into())]).unwrap_err().message;
         assert!(message.contains(r#"free dimension 1 ("samples"): set it with --input x=1xSIZE"#), "{message}");
+    }
+
+    #[test]
+    fn every_input_that_needs_a_shape_is_named_at_once() {
+        let (mut b, inputs) = (Builder::new(), Inputs::new(&[]));
+        let (free, fixed) = ([Fixed(1), Free("length".into())], [Fixed(2)]);
+        for (name, declared) in [("ids", &free[..]), ("rate", &fixed), ("mask", &free)] {
+            inputs.declare(&mut b, &mut Vec::new(), name, DType::I32, Some(declared)).unwrap();
+        }
+        let message = inputs.check().unwrap_err().message;
+        assert!(message.contains("set them with --input ids=1xSIZE --input mask=1xSIZE or"), "{message}");
     }
 
     #[test]

@@ -46,6 +46,6 @@ pub(crate) fn import(path: &Path, request: &Request) -> Result<(&'static str, Mo
         Source::Onnx { bytes, folder } => ("ONNX", onnx::import(bytes, &folder, &options)?),
         Source::Tflite(bytes) => ("TFLite", tflite::import(bytes, &options)?),
     };
-    options.inputs.check_all_used()?;
+    options.inputs.check()?;
     Ok(imported)
 }

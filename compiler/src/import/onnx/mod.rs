@@ -64,7 +64,7 @@ pub(crate) fn import(bytes: Bytes, folder: &Path, options: &Options) -> Result<M
             scope.define(name, Item::Tensor(if dtype.is_float() { b.cast(value, DType::F32)? } else { value }));
         }
     }
-    options.inputs.check_all_used()?;
+    options.inputs.check()?;
     scope.run_graph(&mut b, graph, &schedule)?;
     importer.unsupported.borrow().check()?;
 

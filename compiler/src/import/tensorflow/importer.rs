@@ -70,6 +70,7 @@ impl<'a> Importer<'a> {
             let value = self.options.inputs.declare(&mut b, &mut inputs, name, exact, shape.as_deref())?;
             arguments.push(Datum::Tensor(b.cast(value, constants::dtype(*dtype)?)?));
         }
+        self.options.inputs.check_shaped()?;
 
         // A tensor inside a function can only be caught while the signature runs.
         let asked = self.options.request.outputs.iter().unique().collect_vec();

@@ -102,6 +102,7 @@ fn signature(context: &mut Context, entry: &Entry, options: &Options) -> Result<
         translator.is_resized |= *translator.b.shape(value) != Shape::of(&input.dims()?);
         translator.bind(tensor, value)?;
     }
+    options.inputs.check_shaped()?;
     let graph = translator.finish(&outputs)?;
     Ok(Signature { name: entry.key.clone(), inputs: input_names, outputs: output_names, graph })
 }
